@@ -1,0 +1,357 @@
+package tree
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
+)
+
+// Copy fills the empty directory dst from src, gives dst itself src's owner,
+// mode, times, ACLs, user attributes and default layout, and returns once the
+// copy is durable. After an error, dst holds a part of it for the caller to remove.
+//
+// What vanishes from src meanwhile is left out, and so are mount points.
+// Nobody else may write to dst.
+func Copy(ctx context.Context, dst, src *os.File, opts Options) (Usage, error) {
+	if opts.Progress == nil {
+		opts.Progress = new(Progress)
+	}
+	c := copier{opts: opts, streams: semaphore.NewWeighted(maxStreams)}
+	if err := c.run(ctx, dst, src); err != nil {
+		return Usage{}, fmt.Errorf("copy: %w", err)
+	}
+	return c.usage(), nil
+}
+
+type copier struct {
+	tally
+	creator
+	opts                 Options
+	srcLustre, dstLustre bool
+	dstID                identity
+	links                *linkTable
+	streams              *semaphore.Weighted
+}
+
+// pending is what a directory's copy gets only when it is full. Any sooner,
+// and new entries would change its times and inherit its group and ACL.
+type pending struct {
+	attrs
+	hasXattrs bool
+	striping  *striping
+}
+
+// place is a name in a directory of the copy.
+type place struct {
+	dir      int
+	name     string
+	striping *striping
+}
+
+// source is a file that is ready to be copied.
+type source struct {
+	file
+	status
+	xattrs []string
+	layout []byte // of a regular file
+	target string // of a symbolic link
+}
+
+func (c *copier) run(ctx context.Context, dst, src *os.File) (err error) {
+	top := newDir[pending](nil, "", noFD, noFD)
+	defer top.close()
+	if top.fd, err = openTop(src); err != nil {
+		return fmt.Errorf("source: %w", err)
+	}
+	if top.twin, err = openTop(dst); err != nil {
+		return fmt.Errorf("destination: %w", err)
+	}
+	if err := c.begin(top); err != nil {
+		return top.fail("", err)
+	}
+	c.links = newLinkTable(top.twin)
+	defer c.links.close()
+	w := walk[pending]{visit: c.visit, finish: c.finish}
+	if err := w.run(ctx, top, workerCount(c.srcLustre || c.dstLustre)); err != nil {
+		return err
+	}
+	if err := c.links.remove(ctx); err != nil {
+		return err
+	}
+	return top.fail("", c.end(ctx, top))
+}
+
+func (c *copier) begin(top *dir[pending]) (err error) {
+	if c.creator, err = thisProcess(); err != nil {
+		return err
+	}
+	if c.srcLustre, err = onLustre(top.fd); err != nil {
+		return err
+	}
+	if c.dstLustre, err = onLustre(top.twin); err != nil {
+		return err
+	}
+	if c.dstID, err = identify(top.twin); err != nil {
+		return err
+	}
+	src, err := c.prepare(top.fd)
+	if err != nil {
+		return err
+	}
+	defer release(src.fd)
+	if err := c.claim(top.twin); err != nil {
+		return fmt.Errorf("destination: %w", err)
+	}
+	return c.start(top, src, nil)
+}
+
+// claim makes the destination ours alone, with nothing for new files to inherit.
+func (c *copier) claim(dst int) error {
+	listing := newDir[struct{}](nil, "", dst, noFD)
+	if _, err := listing.next(); err == nil {
+		return unix.ENOTEMPTY
+	} else if !errors.Is(err, io.EOF) {
+		return err
+	}
+	if err := chown(dst, c.uid, c.gid); err != nil {
+		return err
+	}
+	if err := errors.Join(dropXattr(dst, accessACL), dropXattr(dst, defaultACL)); err != nil {
+		return err
+	}
+	return file{fd: dst}.chmod(0o700)
+}
+
+func (c *copier) end(ctx context.Context, top *dir[pending]) error {
+	// Single files may vanish, but what is left of a deleted tree is no copy of it.
+	if st, err := stat(top.fd); err != nil {
+		return err
+	} else if st.Nlink == 0 {
+		return fmt.Errorf("the source was deleted: %w", unix.ENOENT)
+	}
+	if err := c.finish(top); err != nil {
+		return err
+	}
+	if c.dstLustre {
+		return fsync(top.twin)
+	}
+	return syncFileSystem(ctx, top.twin)
+}
+
+func (c *copier) visit(ctx context.Context, d *dir[pending], e entry) (*dir[pending], error) {
+	src, err := c.lookup(d.fd, e.name)
+	if src == nil {
+		return nil, err
+	}
+	var child *dir[pending]
+	if src.kind() == unix.S_IFDIR {
+		child, err = c.copyDir(d, e.name, src)
+	} else {
+		err = c.copyName(ctx, place{d.twin, e.name, d.state.striping}, src)
+	}
+	if child == nil {
+		release(src.fd)
+	}
+	if errors.Is(err, unix.EEXIST) {
+		// A name that is deleted and made again can be listed twice.
+		return nil, nil
+	}
+	return child, err
+}
+
+// lookup gives nil for a name that is to be left out.
+func (c *copier) lookup(dir int, name string) (*source, error) {
+	const attempts = 8
+	var failed identity
+	for range attempts {
+		pinned, err := pin(dir, name)
+		if vanished(err) || errors.Is(err, errMountPoint) {
+			break
+		}
+		if err != nil {
+			return nil, err
+		}
+		src, err := c.prepare(pinned)
+		if !vanished(err) {
+			release(pinned)
+			return src, err
+		}
+		// On Lustre a pin does not keep a file, so it may have been replaced.
+		// If it is still there, it has lost an object, and that must be told.
+		id, idErr := identify(pinned)
+		release(pinned)
+		if idErr == nil && id == failed {
+			return nil, err
+		}
+		failed = id
+	}
+	return nil, nil
+}
+
+// prepare reads all about a pinned file before any of its copy is made, so that
+// a file that vanishes leaves nothing behind. The source has its own descriptor.
+func (c *copier) prepare(pinned int) (*source, error) {
+	st, err := stat(pinned)
+	if err != nil {
+		return nil, err
+	}
+	src := &source{status: st}
+	switch src.kind() {
+	case unix.S_IFDIR:
+		src.fd, err = openDir(pinned, ".")
+	case unix.S_IFREG:
+		src.fd, err = openPinned(pinned)
+	default:
+		src.pinned = true
+		src.fd, err = unix.FcntlInt(uintptr(pinned), unix.F_DUPFD_CLOEXEC, 0)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if src.kind() == unix.S_IFLNK {
+		src.target, err = readLink(pinned)
+	} else {
+		src.xattrs, err = src.xattrNames()
+	}
+	if err == nil && src.kind() == unix.S_IFREG && c.srcLustre && c.dstLustre {
+		src.layout, err = fileTemplate(src.fd)
+	}
+	if err != nil {
+		release(src.fd)
+		return nil, err
+	}
+	return src, nil
+}
+
+func readLink(pinned int) (string, error) {
+	buf := make([]byte, unix.PathMax)
+	n, err := retry("readlink", func() (int, error) { return unix.Readlinkat(pinned, "", buf) })
+	return string(buf[:max(n, 0)]), err
+}
+
+func makeDir(parent int, name string, mode uint32) (int, error) {
+	if err := do("mkdir", func() error { return unix.Mkdirat(parent, name, mode) }); err != nil {
+		return noFD, err
+	}
+	return openDir(parent, name)
+}
+
+// dirMode is what a directory is made with: its final permissions, if they let us fill it.
+func dirMode(a attrs) uint32 { return a.mode&0o777 | 0o700 }
+
+func (c *copier) copyDir(parent *dir[pending], name string, src *source) (*dir[pending], error) {
+	if src.identity() == c.dstID {
+		return nil, fmt.Errorf("the destination lies inside the source: %w", unix.EINVAL)
+	}
+	twin, err := makeDir(parent.twin, name, dirMode(src.attrs()))
+	if err != nil {
+		return nil, err
+	}
+	d := newDir(parent, name, src.fd, twin)
+	if err := c.start(d, src, parent.state.striping); err != nil {
+		release(twin)
+		return nil, err
+	}
+	return d, nil
+}
+
+// start readies a directory's copy for its entries.
+func (c *copier) start(d *dir[pending], src *source, inherited *striping) (err error) {
+	c.count()
+	d.state = pending{attrs: src.attrs(), hasXattrs: slices.ContainsFunc(src.xattrs, kept)}
+	if c.srcLustre && c.dstLustre {
+		d.state.striping, err = copyStriping(d.twin, d.fd, src.xattrs, inherited)
+	}
+	return err
+}
+
+func (c *copier) finish(d *dir[pending]) (err error) {
+	a, made := d.state.attrs, dirMode(d.state.attrs)
+	if d.parent == nil {
+		made = unknownMode
+	}
+	var xattrs []string
+	if d.state.hasXattrs {
+		err = unix.ENOENT
+		if d.fd != noFD {
+			xattrs, err = file{fd: d.fd}.xattrNames()
+		}
+		if vanished(err) {
+			// Its ACL went with it, and the mode alone could grant more.
+			a.mode &^= 0o077
+		} else if err != nil {
+			return err
+		}
+	}
+	return c.dress(file{fd: d.twin}, made, a, file{fd: d.fd}, xattrs)
+}
+
+// copyName copies a name that is not a directory's.
+func (c *copier) copyName(ctx context.Context, to place, src *source) error {
+	if src.Nlink <= 1 {
+		return c.copyFile(ctx, to, src)
+	}
+	slot, err := c.links.slot(src.identity())
+	if err != nil {
+		return err
+	}
+	if err := c.copyFile(ctx, slot, src); err != nil && !errors.Is(err, unix.EEXIST) {
+		return err
+	}
+	return link(slot, to)
+}
+
+func (c *copier) copyFile(ctx context.Context, to place, src *source) error {
+	a := src.attrs()
+	mode := a.mode & 0o777
+	if src.kind() != unix.S_IFREG {
+		fd, err := makeSpecial(to, src, mode)
+		if err != nil {
+			return err
+		}
+		defer release(fd)
+		c.count()
+		return c.dress(file{fd: fd, pinned: true}, mode, a, src.file, src.xattrs)
+	}
+	fd, err := to.striping.create(to.dir, to.name, mode, src.layout)
+	if err != nil {
+		return err
+	}
+	c.count()
+	t := transfer{copier: c, src: src.fd, dst: fd, st: &src.status}
+	if err = t.run(ctx); err == nil {
+		err = c.dress(file{fd: fd}, mode, a, src.file, src.xattrs)
+	}
+	if err == nil && c.dstLustre {
+		err = fsync(fd)
+	}
+	if closeErr := unix.Close(fd); err == nil {
+		err = os.NewSyscallError("close", closeErr)
+	}
+	return err
+}
+
+// makeSpecial makes a symbolic link, FIFO, socket or device, and pins it.
+func makeSpecial(to place, src *source, mode uint32) (int, error) {
+	err := do("create", func() error {
+		if src.kind() == unix.S_IFLNK {
+			return unix.Symlinkat(src.target, to.dir, to.name)
+		}
+		return unix.Mknodat(to.dir, to.name, src.kind()|mode, int(unix.Mkdev(src.Rdev_major, src.Rdev_minor)))
+	})
+	if err != nil {
+		return noFD, err
+	}
+	return pin(to.dir, to.name)
+}
+
+func (c *copier) count() {
+	c.inodes.Add(1)
+	c.opts.Progress.Files.Add(1)
+}

@@ -1,0 +1,236 @@
+package tree
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	isolatedEnv = "TREE_TEST_ISOLATED"
+	roleEnv     = "TREE_TEST_ROLE"
+)
+
+// lustreDir, if set, is where the tests work: a directory on Lustre, mounted with user_xattr.
+var lustreDir = os.Getenv("LUSTRE_DIR")
+
+// TestMain runs the tests as root in a mount namespace of their own. For a plain
+// user, that is root of a user namespace.
+func TestMain(m *testing.M) {
+	if role := os.Getenv(roleEnv); role != "" {
+		if err := play(role, os.Args[1:]); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			os.Exit(1)
+		}
+		return
+	}
+	if os.Getenv(isolatedEnv) == "" {
+		runtime.LockOSThread() // Pdeathsig follows the thread
+		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
+		cmd.Env = append(os.Environ(), isolatedEnv+"=1")
+		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+		cmd.SysProcAttr = &syscall.SysProcAttr{}
+		if os.Geteuid() != 0 {
+			cmd.SysProcAttr = userNamespace(0)
+		}
+		cmd.SysProcAttr.Unshareflags, cmd.SysProcAttr.Pdeathsig = unix.CLONE_NEWNS, unix.SIGKILL
+		if err := cmd.Run(); cmd.ProcessState == nil {
+			fmt.Fprintln(os.Stderr, "these tests need root or user namespaces:", err)
+		}
+		os.Exit(cmd.ProcessState.ExitCode())
+	}
+	os.Exit(m.Run())
+}
+
+// userNamespace maps our user and group, and no other, to id.
+func userNamespace(id int) *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{
+		Cloneflags:  unix.CLONE_NEWUSER,
+		UidMappings: []syscall.SysProcIDMap{{ContainerID: id, HostID: os.Geteuid(), Size: 1}},
+		GidMappings: []syscall.SysProcIDMap{{ContainerID: id, HostID: os.Getegid(), Size: 1}},
+	}
+}
+
+// inChild makes one call in a process of its own, which has few descriptors to spend.
+func inChild(t testing.TB, attr *syscall.SysProcAttr, role string, paths ...string) string {
+	t.Helper()
+	cmd := exec.Command("/proc/self/exe", paths...)
+	cmd.Env = append(os.Environ(), roleEnv+"="+role)
+	cmd.SysProcAttr = attr
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	return string(out)
+}
+
+// play is the other side of inChild. It prints the process's status, for its peak memory.
+func play(role string, paths []string) error {
+	if err := unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 512, Max: 512}); err != nil {
+		return err
+	}
+	first, err := os.Open(paths[0])
+	if err != nil {
+		return err
+	}
+	switch role {
+	case "copy":
+		var src *os.File
+		if src, err = os.Open(paths[1]); err == nil {
+			_, err = Copy(context.Background(), first, src, Options{})
+		}
+	case "measure":
+		_, err = Measure(context.Background(), first)
+	case "remove":
+		err = Remove(context.Background(), first, paths[1])
+	default:
+		err = errors.New("unknown role " + role)
+	}
+	report, _ := os.ReadFile("/proc/self/status")
+	os.Stdout.Write(report)
+	return err
+}
+
+// unavailable skips a test, except in CI, which must run them all.
+func unavailable(t testing.TB, why string) {
+	t.Helper()
+	if os.Getenv("CI") == "true" {
+		t.Fatal(why)
+	}
+	t.Skip(why)
+}
+
+func realRoot() bool {
+	var inside, outside, count uint64
+	mapping, _ := os.ReadFile("/proc/self/uid_map")
+	_, _ = fmt.Sscan(string(mapping), &inside, &outside, &count)
+	return count == 1<<32-1
+}
+
+func needRealRoot(t testing.TB) {
+	t.Helper()
+	if !realRoot() {
+		unavailable(t, "needs real root")
+	}
+}
+
+// command runs a program in dir and gives its output.
+func command(t testing.TB, dir, program string, args ...string) string {
+	t.Helper()
+	if _, err := exec.LookPath(program); err != nil {
+		unavailable(t, "needs "+program)
+	}
+	cmd := exec.Command(program, args...)
+	cmd.Dir, cmd.Stderr = dir, os.Stderr
+	out, err := cmd.Output()
+	require.NoError(t, err, "%s %q", program, args)
+	return string(out)
+}
+
+// scaled picks a count for the file system under test.
+func scaled(local, lustre int) int {
+	if lustreDir != "" {
+		return lustre
+	}
+	return local
+}
+
+// workDir is like t.TempDir, on the file system under test.
+func workDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp(lustreDir, "tree-")
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, removePath(context.Background(), dir)) })
+	return dir
+}
+
+// pair makes an empty source and destination.
+func pair(t testing.TB) (src, dst string) {
+	t.Helper()
+	dir := workDir(t)
+	return mkdir(t, dir, "src"), mkdir(t, dir, "dst")
+}
+
+func mkdir(t testing.TB, path ...string) string {
+	t.Helper()
+	dir := filepath.Join(path...)
+	require.NoError(t, os.MkdirAll(dir, 0o755))
+	return dir
+}
+
+func write(t testing.TB, dir, name, content string) string {
+	t.Helper()
+	path := filepath.Join(dir, name)
+	require.NoError(t, os.WriteFile(path, []byte(content), 0o644))
+	return path
+}
+
+func read(t testing.TB, path ...string) string {
+	t.Helper()
+	content, err := os.ReadFile(filepath.Join(path...))
+	require.NoError(t, err)
+	return string(content)
+}
+
+// fill makes count files, each holding its number.
+func fill(t testing.TB, dir string, count int) {
+	t.Helper()
+	for i := range count {
+		write(t, dir, "file-"+strconv.Itoa(i), strconv.Itoa(i))
+	}
+}
+
+func names(t testing.TB, dir string) []string {
+	t.Helper()
+	entries, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	var list []string
+	for _, e := range entries {
+		list = append(list, e.Name())
+	}
+	return list
+}
+
+func lstat(t testing.TB, path ...string) (st unix.Stat_t) {
+	t.Helper()
+	require.NoError(t, unix.Lstat(filepath.Join(path...), &st))
+	return st
+}
+
+func mount(t testing.TB, source, target, fsType string, flags uintptr, data string) {
+	t.Helper()
+	require.NoError(t, unix.Mount(source, target, fsType, flags, data))
+	t.Cleanup(func() { require.NoError(t, unix.Unmount(target, unix.MNT_DETACH)) })
+}
+
+func open(t testing.TB, path string) *os.File {
+	t.Helper()
+	f, err := os.Open(path)
+	require.NoError(t, err)
+	t.Cleanup(func() { f.Close() })
+	return f
+}
+
+func mustCopy(t testing.TB, dst, src string, opts Options) Usage {
+	t.Helper()
+	usage, err := Copy(t.Context(), open(t, dst), open(t, src), opts)
+	require.NoError(t, err)
+	return usage
+}
+
+func removePath(ctx context.Context, path string) error {
+	parent, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	return Remove(ctx, parent, filepath.Base(path))
+}

@@ -1,0 +1,114 @@
+package tree
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// Measure adds up a tree, as du does. It leaves out mount points and what is
+// below them. Space that is allocated and not yet written counts here, and may
+// be a hole to Copy; otherwise the two agree.
+func Measure(ctx context.Context, dir *os.File) (Usage, error) {
+	m := measurer{linked: map[inode]struct{}{}}
+	if err := m.run(ctx, dir); err != nil {
+		return Usage{}, fmt.Errorf("measure: %w", err)
+	}
+	return m.usage(), nil
+}
+
+// inode is smaller than an identity, since there may be millions.
+type inode struct{ dev, ino uint64 }
+
+type measurer struct {
+	tally
+	lustre bool
+
+	mu     sync.Mutex
+	linked map[inode]struct{} // the files with several names that were counted
+}
+
+func (m *measurer) run(ctx context.Context, f *os.File) error {
+	fd, err := openTop(f)
+	if err != nil {
+		return err
+	}
+	top := newDir[struct{}](nil, "", fd, noFD)
+	defer top.close()
+	if m.lustre, err = onLustre(fd); err != nil {
+		return err
+	}
+	m.inodes.Add(1)
+	w := walk[struct{}]{visit: func(ctx context.Context, d *dir[struct{}], e entry) (*dir[struct{}], error) {
+		child, err := m.visit(ctx, d, e.name)
+		if vanished(err) || errors.Is(err, errMountPoint) {
+			return nil, nil
+		}
+		return child, err
+	}}
+	return w.run(ctx, top, workerCount(m.lustre))
+}
+
+func (m *measurer) visit(ctx context.Context, d *dir[struct{}], name string) (*dir[struct{}], error) {
+	pinned, err := pin(d.fd, name)
+	if err != nil {
+		return nil, err
+	}
+	defer release(pinned)
+	st, err := stat(pinned)
+	if err != nil {
+		return nil, err
+	}
+	if st.kind() == unix.S_IFDIR {
+		fd, err := openDir(pinned, ".")
+		if err != nil {
+			return nil, err
+		}
+		m.inodes.Add(1)
+		return newDir(d, name, fd, noFD), nil
+	}
+	if st.Nlink > 1 && !m.firstSight(st.identity()) {
+		return nil, nil
+	}
+	m.inodes.Add(1)
+	if st.kind() == unix.S_IFREG {
+		return nil, m.addData(ctx, pinned, &st)
+	}
+	return nil, nil
+}
+
+func (m *measurer) firstSight(id identity) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	before := len(m.linked)
+	m.linked[inode{id.dev, id.ino}] = struct{}{}
+	return len(m.linked) > before
+}
+
+// addData opens only a file that has too few blocks for its size. Blocks alone
+// would say too little of one that is compressed or not yet written out.
+func (m *measurer) addData(ctx context.Context, pinned int, st *status) error {
+	// A search for holes would fetch a released file back from the archive.
+	if st.fullyAllocated() || m.lustre && released(pinned) {
+		m.bytes.Add(int64(st.Size))
+		return nil
+	}
+	fd, err := openPinned(pinned)
+	if err != nil {
+		return err
+	}
+	defer release(fd)
+	data := extents{fd: fd, size: int64(st.Size)}
+	for ctx.Err() == nil {
+		s, err := data.next(data.size)
+		if err != nil || s.length == 0 {
+			return err
+		}
+		m.bytes.Add(s.length)
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,198 @@
+package tree
+
+import (
+	"context"
+	"errors"
+	"io"
+	"runtime"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	// lustreWorkers is set by the round trips to hide, not by the processors.
+	lustreWorkers = 32
+	// maxOpenDirs must exceed the number of workers, so that some directory is idle.
+	maxOpenDirs = 128
+)
+
+func workerCount(lustre bool) int {
+	if lustre {
+		return lustreWorkers
+	}
+	return min(4*runtime.GOMAXPROCS(0), lustreWorkers)
+}
+
+// walk visits a tree with a fixed number of workers.
+//
+// Each worker goes depth first. The last to leave a directory finishes it and
+// moves up; the others join the open directory that has the fewest workers. So
+// they spread out, which matters because the kernel changes a directory one
+// name at a time, and they share a directory when no other is left. Nothing is
+// queued: the walk remembers only the directories above its workers.
+type walk[T any] struct {
+	// visit handles one entry. To descend, it returns the opened directory.
+	visit func(ctx context.Context, d *dir[T], e entry) (*dir[T], error)
+	// finish, if set, runs for each directory but the top, after all below it.
+	finish func(d *dir[T]) error
+	// closed, if set, follows once d is closed. Its parent is open.
+	closed func(d *dir[T])
+
+	mu   sync.Mutex
+	wake sync.Cond
+	open []*dir[T] // the top, and then the oldest first
+	over bool
+}
+
+// run returns when no worker is left. It leaves top open.
+func (w *walk[T]) run(ctx context.Context, top *dir[T], workers int) error {
+	w.wake.L = &w.mu
+	w.open = []*dir[T]{top}
+	group, ctx := errgroup.WithContext(ctx)
+	for range workers {
+		group.Go(func() error {
+			defer w.end()
+			for d := w.join(); d != nil; d = w.join() {
+				if err := w.work(ctx, d); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	err := group.Wait()
+	for _, d := range w.open[1:] {
+		d.close()
+	}
+	return err
+}
+
+func (w *walk[T]) end() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.over = true
+	w.wake.Broadcast()
+}
+
+// join waits for a directory that has entries left. It gives nil when the walk is over.
+func (w *walk[T]) join() *dir[T] {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for !w.over {
+		var best *dir[T]
+		for _, d := range w.open {
+			if !d.drained.Load() && (best == nil || d.workers < best.workers) {
+				best = d
+			}
+		}
+		if best != nil {
+			best.workers++
+			best.holds++
+			w.wake.Signal() // there may be enough for one more
+			return best
+		}
+		w.wake.Wait()
+	}
+	return nil
+}
+
+// work goes on from d until what is left there belongs to other workers.
+func (w *walk[T]) work(ctx context.Context, d *dir[T]) error {
+	for d != nil {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		e, err := d.next()
+		if errors.Is(err, io.EOF) {
+			if d, err = w.leave(d); err != nil {
+				return err
+			}
+			continue
+		}
+		if err != nil {
+			return d.fail("", err)
+		}
+		child, err := w.visit(ctx, d, e)
+		if err != nil {
+			return d.fail(e.name, err)
+		}
+		if child != nil {
+			if err := w.enter(child); err != nil {
+				return err
+			}
+			d = child
+		}
+	}
+	return nil
+}
+
+// enter moves a worker down. Its hold on the parent passes to the child.
+func (w *walk[T]) enter(child *dir[T]) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	child.parent.workers--
+	child.workers, child.holds = 1, 1
+	w.wake.Signal()
+	return w.add(child)
+}
+
+// add lists an open directory, and parks the oldest idle one if there are too many.
+func (w *walk[T]) add(d *dir[T]) error {
+	w.open = append(w.open, d)
+	if len(w.open) <= maxOpenDirs {
+		return nil
+	}
+	i := 1 + slices.IndexFunc(w.open[1:], func(d *dir[T]) bool { return d.workers == 0 })
+	idle := w.open[i]
+	if err := idle.park(); err != nil {
+		return idle.fail("", err)
+	}
+	w.open = slices.Delete(w.open, i, i+1)
+	return nil
+}
+
+// leave takes a worker out of a drained directory. If it was the last, it
+// finishes the directory and gets the parent.
+func (w *walk[T]) leave(d *dir[T]) (*dir[T], error) {
+	if last, err := w.climb(d); err != nil || !last {
+		return nil, err
+	}
+	var err error
+	if w.finish != nil {
+		err = w.finish(d)
+	}
+	d.close()
+	if w.closed != nil {
+		w.closed(d)
+	}
+	return d.parent, d.fail("", err)
+}
+
+// climb drops a worker's hold on d. If that was the last, the worker is now in
+// the parent, and closing d is up to it.
+func (w *walk[T]) climb(d *dir[T]) (last bool, err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if d.holds--; d.holds > 0 {
+		d.workers--
+		return false, nil
+	}
+	up := d.parent
+	if up == nil {
+		w.over = true
+		return false, nil
+	}
+	up.workers++
+	if up.handles == nil {
+		if err := up.unpark(d); err != nil {
+			return false, up.fail("", err)
+		}
+		w.open = append(w.open, up) // in place of d
+		w.wake.Signal()
+	}
+	i := slices.Index(w.open, d)
+	w.open = slices.Delete(w.open, i, i+1)
+	return true, nil
+}
