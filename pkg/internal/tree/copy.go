@@ -19,10 +19,7 @@ import (
 // What vanishes from src meanwhile is left out, and so are mount points.
 // Nobody else may write to dst.
 func Copy(ctx context.Context, dst, src *os.File, opts Options) (Usage, error) {
-	if opts.Progress == nil {
-		opts.Progress = new(Progress)
-	}
-	c := copier{opts: opts, streams: semaphore.NewWeighted(maxStreams)}
+	c := newCopier(opts)
 	if err := c.run(ctx, dst, src); err != nil {
 		return Usage{}, fmt.Errorf("copy: %w", err)
 	}
@@ -37,6 +34,13 @@ type copier struct {
 	dstID                identity
 	links                *linkTable
 	streams              *semaphore.Weighted
+}
+
+func newCopier(opts Options) *copier {
+	if opts.Progress == nil {
+		opts.Progress = new(Progress)
+	}
+	return &copier{opts: opts, streams: semaphore.NewWeighted(maxStreams)}
 }
 
 // pending is what a directory's copy gets only when it is full. Any sooner,

@@ -48,9 +48,12 @@ func openAt(dir int, name string, flags int, mode uint32) (int, error) {
 	}
 	fd, err := retry("open", func() (int, error) { return unix.Openat2(dir, name, &how) })
 	if errors.Is(err, unix.EXDEV) {
-		return noFD, errMountPoint
+		err = errMountPoint
 	}
-	return fd, err
+	if err != nil {
+		return noFD, err
+	}
+	return fd, nil
 }
 
 // pin holds whatever has the name, without opening it, so that its type cannot

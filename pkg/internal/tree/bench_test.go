@@ -1,0 +1,132 @@
+//go:build bench
+
+package tree
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+// workload is a tree of equal files.
+type workload struct {
+	name              string
+	dirs, files, size int
+}
+
+func smallFiles() workload { return workload{"small", scaled(100, 16), scaled(500, 40), 4 << 10} }
+func oneDir() workload     { return workload{"one-directory", 1, scaled(50_000, 640), 4 << 10} }
+func largeFiles() workload { return workload{"large", 1, scaled(4, 2), scaled(512, 64) << 20} }
+
+func (w workload) build(b *testing.B) (dir string) {
+	dir = workDir(b)
+	content := make([]byte, w.size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(content)
+	for d := range w.dirs {
+		sub := mkdir(b, dir, "src", strconv.Itoa(d))
+		for f := range w.files {
+			require.NoError(b, os.WriteFile(filepath.Join(sub, strconv.Itoa(f)), content, 0o644))
+		}
+	}
+	b.Logf("%d directories of %d files of %d bytes", w.dirs, w.files, w.size)
+	return dir
+}
+
+func flush(b *testing.B, dir string) { require.NoError(b, unix.Syncfs(int(open(b, dir).Fd()))) }
+
+// cold times work from empty caches until its result is flushed.
+func cold(b *testing.B, dir string, work func()) float64 {
+	flush(b, dir)
+	// A Lustre client caches under its locks, and the kernel does not drop those.
+	locks, _ := filepath.Glob("/sys/fs/lustre/ldlm/namespaces/*-[mo][ds]c-[^M]*/lru_size")
+	for _, lru := range locks {
+		require.NoError(b, os.WriteFile(lru, []byte("clear"), 0))
+	}
+	if err := os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0); err != nil {
+		b.Log("the caches stay warm:", err)
+	}
+	start := time.Now()
+	work()
+	flush(b, dir)
+	return time.Since(start).Seconds()
+}
+
+func report(b *testing.B, tool string, theirs, ours float64) {
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(ours, "s-tree")
+	b.ReportMetric(theirs, "s-"+tool)
+	b.ReportMetric(theirs/ours, "x-"+tool)
+}
+
+// BenchmarkTree gives the seconds of each side, and how many times faster this package is.
+func BenchmarkTree(b *testing.B) {
+	for _, w := range []workload{smallFiles(), oneDir(), largeFiles()} {
+		b.Run(w.name, func(b *testing.B) {
+			dir := w.build(b)
+			tool := func(program string, args ...string) float64 {
+				return cold(b, dir, func() { command(b, dir, program, args...) })
+			}
+			copyTo := func(dst, src string) float64 {
+				return cold(b, dir, func() { mustCopy(b, mkdir(b, dir, dst), filepath.Join(dir, src), Options{}) })
+			}
+			// Deleting slows what follows it, so nothing is deleted before the last comparison.
+			serial := 0
+			fresh := func() string { serial++; return "copy-" + strconv.Itoa(serial) }
+
+			b.Run("copy", func(b *testing.B) {
+				report(b, "cp", tool("cp", "-a", "src", fresh()), copyTo(fresh(), "src"))
+			})
+			b.Run("snapshot-and-restore", func(b *testing.B) {
+				archive, snapshot := fresh(), fresh()
+				tar := tool("tar", "-cf", archive, "-C", "src", ".") + tool("tar", "-xpf", archive, "-C", mkdir(b, dir, fresh()))
+				report(b, "tar", tar, copyTo(snapshot, "src")+copyTo(fresh(), snapshot))
+			})
+			b.Run("purge", func(b *testing.B) {
+				theirs, ours := fresh(), fresh()
+				copyTo(theirs, "src")
+				copyTo(ours, "src")
+				report(b, "rm", tool("rm", "-rf", theirs), cold(b, dir, func() {
+					require.NoError(b, removePath(b.Context(), filepath.Join(dir, ours)))
+				}))
+			})
+		})
+	}
+}
+
+// BenchmarkTreeMemory gives the peak resident memory of a process that makes
+// one call on one directory, of files with long names.
+func BenchmarkTreeMemory(b *testing.B) {
+	const limitMiB = 128
+	count := scaled(1_000_000, 500)
+	for _, kind := range []string{"plain", "hard-linked"} {
+		b.Run(kind, func(b *testing.B) {
+			src, dst := pair(b)
+			// With its other name outside, a file must be remembered to the end.
+			outside := mkdir(b, src, "..", "outside")
+			for i := range count {
+				name := fmt.Sprintf("%064d", i)
+				if path := write(b, src, name, ""); kind == "hard-linked" {
+					require.NoError(b, os.Link(path, filepath.Join(outside, name)))
+				}
+			}
+			b.Logf("%d files", count)
+			b.ReportMetric(0, "ns/op")
+			for _, call := range [][]string{{"copy", dst, src}, {"measure", src}, {"remove", filepath.Dir(dst), "dst"}} {
+				_, peak, _ := strings.Cut(inChild(b, nil, call[0], call[1:]...), "VmHWM:")
+				var kib float64
+				_, err := fmt.Sscan(peak, &kib)
+				require.NoError(b, err)
+				b.ReportMetric(kib/1024, "MiB-"+call[0])
+				require.Less(b, kib/1024, float64(limitMiB), call[0])
+			}
+		})
+	}
+}

@@ -1,0 +1,216 @@
+package tree
+
+import (
+	"context"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+)
+
+const secret = "only for those outside"
+
+// outsider is a directory beside the tree, which the engine must never touch.
+type outsider struct {
+	dir   string
+	watch int
+}
+
+func newOutsider(t *testing.T) outsider {
+	o := outsider{dir: workDir(t)}
+	write(t, o.dir, "file", secret)
+	var err error
+	o.watch, err = unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	require.NoError(t, err)
+	t.Cleanup(func() { unix.Close(o.watch) })
+	_, err = unix.InotifyAddWatch(o.watch, o.dir, unix.IN_ALL_EVENTS)
+	require.NoError(t, err)
+	return o
+}
+
+func (o outsider) requireUntouched(t *testing.T) {
+	t.Helper()
+	events := make([]byte, 4096)
+	_, err := unix.Read(o.watch, events)
+	require.ErrorIs(t, err, unix.EAGAIN, "something outside was opened, read or changed")
+	require.Equal(t, secret, read(t, o.dir, "file"))
+	_, err = unix.Read(o.watch, events)
+	require.NoError(t, err, "the watch missed our own read")
+}
+
+// meddle calls step over and over, from the time it returns until stop is called.
+func meddle(t *testing.T, step func()) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	step()
+	running.Go(func() {
+		for ctx.Err() == nil {
+			step()
+		}
+	})
+	stop = func() { cancel(); running.Wait() }
+	t.Cleanup(stop)
+	return stop
+}
+
+// swapper fills top with directories and files, and gives a step that swaps each
+// for a link to the outside or a FIFO, or back. Like a pod, it follows no link itself.
+func swapper(t *testing.T, top string, o outsider) func() {
+	var pairs [][2]string
+	for i := range scaled(8, 2) {
+		n := strconv.Itoa(i)
+		write(t, mkdir(t, top, "dir"+n), "file", "inside")
+		write(t, top, "file"+n, "inside")
+		write(t, top, "data"+n, "inside")
+		require.NoError(t, os.Symlink(o.dir, filepath.Join(top, "dirlink"+n)))
+		require.NoError(t, os.Symlink(filepath.Join(o.dir, "file"), filepath.Join(top, "filelink"+n)))
+		require.NoError(t, unix.Mkfifo(filepath.Join(top, "fifo"+n), 0o644))
+		pairs = append(pairs, [2]string{"dir" + n, "dirlink" + n}, [2]string{"file" + n, "filelink" + n}, [2]string{"data" + n, "fifo" + n})
+	}
+	fd := int(open(t, top).Fd())
+	return func() {
+		for _, p := range pairs {
+			if unix.Renameat2(fd, p[0], fd, p[1], unix.RENAME_EXCHANGE) == unix.EINVAL { // as on Lustre
+				_ = unix.Renameat(fd, p[0], fd, "spare")
+				_ = unix.Renameat(fd, p[1], fd, p[0])
+				_ = unix.Renameat(fd, "spare", fd, p[1])
+			}
+		}
+	}
+}
+
+func TestCopyStaysInsideWhileLinksAreSwappedIn(t *testing.T) {
+	o := newOutsider(t)
+	src, copies := pair(t)
+	stop := meddle(t, swapper(t, src, o))
+	files := 0
+	for round := range scaled(40, 4) {
+		dst := mkdir(t, copies, strconv.Itoa(round))
+		mustCopy(t, dst, src, Options{})
+		_, err := Measure(t.Context(), open(t, src))
+		require.NoError(t, err)
+		require.NoError(t, filepath.WalkDir(dst, func(path string, e fs.DirEntry, err error) error {
+			if err == nil && e.Type().IsRegular() {
+				files++
+				require.Equal(t, "inside", read(t, path))
+			}
+			return err
+		}))
+	}
+	stop()
+	require.NotZero(t, files)
+	o.requireUntouched(t)
+}
+
+func TestRemoveStaysInsideWhileLinksAreSwappedIn(t *testing.T) {
+	o := newOutsider(t)
+	parent := workDir(t)
+	for range scaled(60, 4) {
+		top := mkdir(t, parent, "tree")
+		stop := meddle(t, swapper(t, top, o))
+		err := removePath(t.Context(), top)
+		stop()
+		if err != nil {
+			// Names that never hold still may outlast one call, but not the next.
+			require.True(t, refilled(err), err)
+			require.NoError(t, removePath(t.Context(), top))
+		}
+		require.NoDirExists(t, top)
+	}
+	o.requireUntouched(t)
+}
+
+func TestVanishingFilesAreNoError(t *testing.T) {
+	for range scaled(5, 1) {
+		src, dst := pair(t)
+		write(t, src, "stays", "here")
+		for i := range scaled(20, 4) {
+			fill(t, mkdir(t, src, "doomed", strconv.Itoa(i), "below"), 10)
+		}
+		var progress Progress
+		stop := meddle(t, func() {
+			if progress.Files.Load() > 5 {
+				_ = os.RemoveAll(filepath.Join(src, "doomed"))
+			}
+		})
+		mustCopy(t, dst, src, Options{Progress: &progress})
+		stop()
+		require.Equal(t, "here", read(t, dst, "stays"))
+	}
+}
+
+func TestRemovalsOfOneTreeMayOverlap(t *testing.T) {
+	top := mkdir(t, workDir(t), "tree")
+	for i := range scaled(30, 6) {
+		fill(t, mkdir(t, top, strconv.Itoa(i), "below"), scaled(30, 10))
+	}
+	errs := make(chan error)
+	for range 3 {
+		go func() { errs <- removePath(t.Context(), top) }()
+	}
+	for range 3 {
+		require.NoError(t, <-errs)
+	}
+	require.NoDirExists(t, top)
+}
+
+// The walk is at the bottom of a chain, with the upper directories parked, when
+// a part of the chain moves out. Its ".." is then outside.
+func TestWalkDoesNotClimbOutAfterAMovedDirectory(t *testing.T) {
+	top, outside := pair(t)
+	mkdir(t, top, "kept", "lost", "moved", strings.Repeat("d/", maxOpenDirs+2), "bottom")
+	fill(t, outside, 5)
+	outsideID, err := identify(int(open(t, outside).Fd()))
+	require.NoError(t, err)
+
+	regained := map[string]bool{}
+	w := walk[struct{}]{
+		visit: func(_ context.Context, d *dir[struct{}], e entry) (*dir[struct{}], error) {
+			if e.name == "bottom" {
+				require.NoError(t, os.Rename(filepath.Join(top, "kept/lost/moved"), filepath.Join(outside, "moved")))
+				require.NoError(t, os.Remove(filepath.Join(top, "kept/lost")))
+				require.NoError(t, os.Symlink(outside, filepath.Join(top, "kept/lost")))
+			}
+			fd, err := openDir(d.fd, e.name)
+			if notDirectory(err) {
+				return nil, nil
+			}
+			return newDir(d, e.name, fd, noFD), err
+		},
+		finish: func(d *dir[struct{}]) error {
+			if regained[d.name] = d.fd != noFD; d.fd == noFD {
+				return nil
+			}
+			id, err := identify(d.fd)
+			require.NotEqual(t, outsideID, id)
+			return err
+		},
+	}
+	require.NoError(t, w.run(t.Context(), newDir[struct{}](nil, "", int(open(t, top).Fd()), noFD), 1))
+	require.Equal(t, map[string]bool{"bottom": true, "d": true, "moved": true, "lost": false, "kept": true}, regained)
+}
+
+// Every visit waits for all the others, so the walk ends only if they run at once.
+func TestWorkersShareOneDirectory(t *testing.T) {
+	const workers = 6
+	top := workDir(t)
+	fill(t, mkdir(t, top, "only"), workers)
+	var arrived sync.WaitGroup
+	arrived.Add(workers)
+	w := walk[struct{}]{visit: func(_ context.Context, d *dir[struct{}], e entry) (*dir[struct{}], error) {
+		if e.name == "only" {
+			fd, err := openDir(d.fd, e.name)
+			return newDir(d, e.name, fd, noFD), err
+		}
+		arrived.Done()
+		arrived.Wait()
+		return nil, nil
+	}}
+	require.NoError(t, w.run(t.Context(), newDir[struct{}](nil, "", int(open(t, top).Fd()), noFD), workers))
+}
