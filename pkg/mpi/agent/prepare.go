@@ -1,0 +1,51 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/pod"
+)
+
+// install copies this program to where the user's image can run it.
+func (a *agent) install() error {
+	self, err := os.Open("/proc/self/exe")
+	if err != nil {
+		return err
+	}
+	defer self.Close()
+	out, err := os.Create(a.path(pod.Agent))
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(out, self)
+	// The next step may run as another UID, so the umask must have no say.
+	return errors.Join(err, out.Chmod(0o755), out.Close())
+}
+
+// prepare runs in the user's image, while its own files are still to be seen in /etc.
+func (a *agent) prepare() error {
+	groups, err := os.Getgroups()
+	if err != nil {
+		return err
+	}
+	me := account{name: a.user, uid: os.Getuid(), gid: os.Getgid(), groups: groups, home: a.path(pod.Home)}
+	for name, edit := range map[string]func(string) string{
+		pod.Passwd: me.addToPasswd,
+		pod.Group:  me.addToGroup,
+		pod.Hosts:  func(hosts string) string { return hosts }, // the job's hosts follow, once they are known
+	} {
+		original, err := os.ReadFile(filepath.Join(a.etc, name))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("reading the image's own file: %w", err)
+		}
+		if err := os.WriteFile(a.path(name), []byte(edit(string(original))), 0o644); err != nil {
+			return err
+		}
+	}
+	return a.setUpSSH()
+}

@@ -1,0 +1,74 @@
+package agent
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+)
+
+const containerFile = "container"
+
+// saveContainer notes the working directory and the environment, both of which sshd withholds from a session.
+// Only NUL can separate them: a value may hold any other byte.
+func (a *agent) saveContainer() error {
+	dir, err := os.Getwd()
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(a.path(containerFile), []byte(strings.Join(append([]string{dir}, os.Environ()...), "\x00")), 0o600)
+}
+
+// session is sshd's forced command. It runs what the client asked for as the container itself would.
+func (a *agent) session() error {
+	argv := []string{"sh"}
+	if command, ok := os.LookupEnv("SSH_ORIGINAL_COMMAND"); ok {
+		argv = append(argv, "-c", command)
+	}
+	saved, err := os.ReadFile(a.path(containerFile))
+	if err != nil {
+		return err
+	}
+	fields := strings.Split(string(saved), "\x00")
+	err = errors.Join(os.Chdir(fields[0]), os.Setenv("PWD", fields[0]), os.Unsetenv("SSH_ORIGINAL_COMMAND"))
+	for _, variable := range fields[1:] {
+		name, value, _ := strings.Cut(variable, "=")
+		err = errors.Join(err, os.Setenv(name, value))
+	}
+	if err != nil {
+		return err
+	}
+	return syscall.Exec(shell, argv, os.Environ())
+}
+
+// rank is what mpirun starts. It turns into the user's program.
+func (a *agent) rank() error {
+	saved, err := os.ReadFile(a.path(commandFile))
+	if err != nil {
+		return err
+	}
+	var argv []string
+	if err := json.Unmarshal(saved, &argv); err != nil || len(argv) == 0 {
+		return fmt.Errorf("%s holds no command", a.path(commandFile))
+	}
+	path, err := exec.LookPath(argv[0])
+	if errors.Is(err, exec.ErrNotFound) {
+		// Open MPI looks in the working directory too.
+		if local, localErr := exec.LookPath("./" + argv[0]); localErr == nil {
+			path, err = local, nil
+		}
+	}
+	if err == nil || errors.Is(err, exec.ErrDot) {
+		err = syscall.Exec(path, argv, os.Environ())
+	}
+	dir, _ := os.Getwd()
+	logger.Printf("cannot run %s on %s, in directory %s: %v", argv[0], a.hostname, dir, err)
+	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
+		return programExit(127)
+	}
+	return programExit(126)
+}
