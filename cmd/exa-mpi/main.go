@@ -1,0 +1,37 @@
+// Command exa-mpi runs MPI jobs on Kubernetes and OpenShift, as any user but root.
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/mpi"
+	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/agent"
+)
+
+// Set at build time.
+var (
+	version    = "unknown"
+	agentImage = ""
+)
+
+const exitInterrupted = 130
+
+func main() {
+	if len(os.Args) > 1 && os.Args[1] == "agent" {
+		os.Exit(agent.Main(os.Args[2:]))
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	err := newCommand().ExecuteContext(ctx)
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "exa-mpi:", err)
+		if ctx.Err() != nil {
+			os.Exit(exitInterrupted)
+		}
+	}
+	os.Exit(mpi.ExitCode(err))
+}

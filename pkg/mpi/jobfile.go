@@ -1,0 +1,171 @@
+package mpi
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+	"go.yaml.in/yaml/v3"
+)
+
+// jobFile reads YAML as a tree of text, so that 010, 1.10 and no reach their settings as they were written.
+type jobFile struct {
+	name   string
+	values values
+	faults []error
+}
+
+// readJobFile returns an error only if the file cannot be understood at all.
+func readJobFile(name string, stdin io.Reader) (*jobFile, error) {
+	var data []byte
+	var err error
+	if name == "-" {
+		name = "standard input"
+		data, err = io.ReadAll(stdin)
+	} else {
+		data, err = os.ReadFile(name)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reading the job file: %w", err)
+	}
+	root, err := onlyDocument(data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	f := &jobFile{name: name, values: values{}}
+	for key, node := range f.entries(root) {
+		i := slices.IndexFunc(settings, func(s *setting) bool { return s.key == key.Value })
+		if i < 0 {
+			f.fault(key, "unknown key %q%s", key.Value, suggestKey(key.Value))
+			continue
+		}
+		f.read(settings[i], node)
+	}
+	return f, nil
+}
+
+func onlyDocument(data []byte) (*yaml.Node, error) {
+	var root *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var document yaml.Node
+		err := decoder.Decode(&document)
+		switch {
+		case errors.Is(err, io.EOF) && root == nil:
+			return nil, errors.New("the file is empty")
+		case errors.Is(err, io.EOF):
+			return root, nil
+		case err != nil:
+			return nil, explainSyntax(data, err)
+		case isEmpty(document.Content[0]):
+		case root != nil:
+			return nil, fmt.Errorf("line %d: a second document, but a job file describes one job", document.Line)
+		case document.Content[0].Kind != yaml.MappingNode:
+			return nil, errors.New("a job file is a YAML mapping, with lines such as \"workers: 4\"")
+		default:
+			root = document.Content[0]
+		}
+	}
+}
+
+// explainSyntax names the invisible causes of a syntax error, which the parser does not.
+func explainSyntax(data []byte, err error) error {
+	if strings.Contains(err.Error(), "UTF-8") {
+		return fmt.Errorf("%w: save the file as UTF-8", err)
+	}
+	for i, line := range strings.Split(string(data), "\n") {
+		if indent := strings.TrimLeft(line, " "); strings.HasPrefix(indent, "\t") || strings.HasPrefix(indent, "\u00a0") {
+			return fmt.Errorf("%w (line %d is indented with a tab or a no-break space: use plain spaces)", err, i+1)
+		}
+	}
+	return err
+}
+
+func isEmpty(node *yaml.Node) bool { return node.Tag == "!!null" && node.Value == "" }
+
+func resolve(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
+		return node.Alias
+	}
+	return node
+}
+
+func (f *jobFile) fault(at *yaml.Node, format string, args ...any) {
+	f.faults = append(f.faults, fmt.Errorf("%s:%d: %s", f.name, at.Line, fmt.Sprintf(format, args...)))
+}
+
+// entries yields the keys and values of a mapping, and reports a key that comes twice.
+func (f *jobFile) entries(mapping *yaml.Node) func(func(key, value *yaml.Node) bool) {
+	return func(yield func(key, value *yaml.Node) bool) {
+		lines := map[string]int{}
+		for pair := range slices.Chunk(mapping.Content, 2) {
+			key := resolve(pair[0])
+			if line, ok := lines[key.Value]; ok {
+				f.fault(key, "%s is already set on line %d", key.Value, line)
+				continue
+			}
+			lines[key.Value] = key.Line
+			if !yield(key, resolve(pair[1])) {
+				return
+			}
+		}
+	}
+}
+
+func (f *jobFile) read(s *setting, node *yaml.Node) {
+	add := func(prefix string, item *yaml.Node) {
+		switch {
+		case item.Kind != yaml.ScalarNode:
+			f.fault(item, "%s: expected plain text here, as the flag takes it; quote it if it holds \": \", [ or {", s.key)
+		case isEmpty(item) && prefix == "":
+			f.fault(item, "%s: an empty item; write \"\" if that is meant", s.key)
+		default:
+			f.values[s] = append(f.values[s], value{prefix + item.Value, fmt.Sprintf("%s:%d: %s", f.name, item.Line, s.key)})
+		}
+	}
+	switch {
+	case node.Tag == "!!null":
+	case node.Kind == yaml.SequenceNode && s.shape != single:
+		for _, item := range node.Content {
+			add("", resolve(item))
+		}
+	case node.Kind == yaml.MappingNode && s.shape == pairs:
+		for key, item := range f.entries(node) {
+			if strings.Contains(key.Value, "=") {
+				f.fault(key, "%s: the key %q holds a \"=\"", s.key, key.Value)
+				continue
+			}
+			add(key.Value+"=", item)
+		}
+	case s.shape == list && node.Kind == yaml.ScalarNode && strings.ContainsAny(node.Value, " \t\n"):
+		f.fault(node, "%s: no shell splits this into words; write a list, as [one, two]", s.key)
+	default:
+		add("", node)
+	}
+}
+
+// suggestKey knows a key by its flag's name too, and whatever its case and separators.
+func suggestKey(unknown string) string {
+	plain := func(word string) string {
+		return strings.NewReplacer("-", "", "_", "").Replace(strings.ToLower(word))
+	}
+	best, nearest := "", 3
+	for _, s := range settings {
+		for _, word := range []string{s.key, s.flag} {
+			if d := levenshtein.ComputeDistance(plain(unknown), plain(word)); d < nearest && word != "" {
+				best, nearest = s.key, d
+			}
+		}
+	}
+	switch {
+	case unknown == "apiVersion" || unknown == "kind":
+		return ": this is a Kubernetes manifest, which is for kubectl apply"
+	case best != "":
+		return fmt.Sprintf(": did you mean %q?", best)
+	}
+	return ""
+}
