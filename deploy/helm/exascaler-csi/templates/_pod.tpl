@@ -1,0 +1,138 @@
+{{/* The parts that the controller's and the node's pods share. "role" is controller or node. */}}
+
+{{- define "exa.labels" -}}
+app.kubernetes.io/name: exascaler-csi
+{{- end }}
+
+{{/* Takes root and role. Workloads select by "app" alone, as DDN's do. */}}
+{{- define "exa.roleLabels" -}}
+app: exascaler-csi-{{ .role }}
+{{ include "exa.labels" . }}
+app.kubernetes.io/component: {{ .role }}
+{{- end }}
+
+{{/* Takes root and role. */}}
+{{- define "exa.podMetadata" -}}
+labels:
+  {{- include "exa.roleLabels" . | nindent 2 }}
+annotations:
+  kubectl.kubernetes.io/default-container: driver
+  {{- if .root.Values.openshift.enabled }}
+  openshift.io/required-scc: sa-driver
+  {{- end }}
+{{- end }}
+
+{{/* Takes root and role. */}}
+{{- define "exa.podSettings" -}}
+{{- $values := .root.Values }}
+{{- $own := get $values .role -}}
+serviceAccountName: exascaler-csi-{{ .role }}
+# LNet lives in the host's network.
+hostNetwork: true
+{{- with $own.priorityClassName }}
+priorityClassName: {{ . }}
+{{- end }}
+securityContext:
+  runAsUser: 0
+  {{- if $values.openshift.enabled }}
+  # SELinux would keep a confined sidecar from the privileged driver's socket.
+  seLinuxOptions:
+    type: spc_t
+  {{- end }}
+{{- range $key := list "nodeSelector" "tolerations" "affinity" }}
+{{- with get $own $key }}
+{{ $key }}:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- with $values.imagePullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes root and role. Ends in volumeMounts, which the caller continues. */}}
+{{- define "exa.driver" -}}
+{{- $values := .root.Values -}}
+name: driver
+image: {{ $values.image }}
+imagePullPolicy: {{ $values.imagePullPolicy }}
+args:
+  - --role={{ .role }}
+  - --nodeid=$(NODE_NAME)
+  - --endpoint=unix:///csi/csi.sock
+  - --v={{ $values.logLevel }}
+  {{- if $values.metrics.enabled }}
+  - --http-endpoint=[$(NODE_IP)]:{{ get $values.metrics (print .role "Port") }}
+  {{- end }}
+  {{- if and $values.openshift.enabled $values.openshift.seLinuxContext (eq .role "node") }}
+  - --selinux-context={{ $values.openshift.seLinuxContext }}
+  {{- end }}
+env:
+  - name: NODE_NAME
+    valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+  - name: NODE_IP
+    valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+securityContext:
+  privileged: true
+  readOnlyRootFilesystem: true
+resources:
+  {{- toYaml (get $values .role).resources | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: socket, mountPath: /csi}
+  - {name: config, mountPath: /config, readOnly: true}
+  - {name: tmp, mountPath: /tmp}
+  {{- with $values.localDir }}
+  - {name: local, mountPath: {{ quote . }}, mountPropagation: HostToContainer}
+  {{- end }}
+{{- end }}
+
+{{- define "exa.volumes" -}}
+- name: config
+  secret: {secretName: {{ quote .Values.configSecret }}}
+- name: tmp
+  emptyDir: {}
+{{- with .Values.localDir }}
+- name: local
+  hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
+{{- end }}
+{{- end }}
+
+{{/* Takes root, name, image (a key of sidecars.images) and args. Ends in volumeMounts. */}}
+{{- define "exa.sidecar" -}}
+{{- $values := .root.Values -}}
+name: {{ .name }}
+image: {{ trimSuffix "/" $values.sidecars.registry }}/{{ get $values.sidecars.images .image }}
+imagePullPolicy: {{ $values.imagePullPolicy }}
+args:
+  - --csi-address=/csi/csi.sock
+  - --v={{ $values.logLevel }}
+  {{- toYaml .args | nindent 2 }}
+securityContext:
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  readOnlyRootFilesystem: true
+  seccompProfile: {type: RuntimeDefault}
+resources:
+  {{- toYaml $values.sidecars.resources | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+volumeMounts:
+  - {name: socket, mountPath: /csi}
+{{- end }}
+
+{{/* Takes the probe's action, as YAML. */}}
+{{- define "exa.probes" -}}
+startupProbe:
+  {{ . }}
+  periodSeconds: 2
+  timeoutSeconds: 10
+  failureThreshold: 90
+livenessProbe:
+  {{ . }}
+  periodSeconds: 30
+  timeoutSeconds: 10
+  failureThreshold: 4
+{{- end }}

@@ -1,0 +1,11 @@
+{{- with .Values.config -}}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ quote $.Values.configSecret }}
+  namespace: {{ $.Release.Namespace }}
+  labels:
+    {{- include "exa.labels" $ | nindent 4 }}
+data:
+  exascaler-csi-file-driver-config.yaml: {{ b64enc . }}
+{{- end }}

@@ -1,0 +1,49 @@
+{{- $pod := dict "root" . "role" "controller" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: exascaler-csi-controller
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "exa.roleLabels" $pod | nindent 4 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      app: exascaler-csi-controller
+  template:
+    metadata:
+      {{- include "exa.podMetadata" $pod | nindent 6 }}
+    spec:
+      {{- include "exa.podSettings" $pod | nindent 6 }}
+      {{- if not .Values.controller.affinity }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    app: exascaler-csi-controller
+      {{- end }}
+      # Replicas may share a node and so its ports: no container here declares or depends on one.
+      containers:
+        - {{ include "exa.driver" $pod | indent 10 | trim }}
+            - {name: state, mountPath: /run/exascaler-csi}
+          {{- include "exa.probes" `exec: {command: [exascaler-csi, probe, "--endpoint=unix:///csi/csi.sock"]}` | nindent 10 }}
+        {{- /* A mount takes 162 s to report a dead server. A copy answers at each timeout and is asked again soon. */}}
+        {{- $common := list "--leader-election" "--timeout=3m" "--retry-interval-max=30s" }}
+        {{- range $sidecar, $args := dict
+          "provisioner" (list "--extra-create-metadata" "--volume-name-prefix=pvc-exa" "--strict-topology" "--immediate-topology=false")
+          "resizer" (list "--handle-volume-inuse-error=false")
+          "snapshotter" (list "--extra-create-metadata") }}
+        - {{ include "exa.sidecar" (dict "root" $ "name" (print "csi-" $sidecar) "image" $sidecar "args" (concat $common $args)) | indent 10 | trim }}
+        {{- end }}
+      volumes:
+        {{- include "exa.volumes" . | nindent 8 }}
+        - name: socket
+          emptyDir: {}
+        # What the controller mounts here stays in its container, out of the way of kubelet's clean-up.
+        - name: state
+          emptyDir: {}

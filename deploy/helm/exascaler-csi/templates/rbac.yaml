@@ -1,0 +1,40 @@
+{{- range list "controller" "node" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: exascaler-csi-{{ . }}
+  namespace: {{ $.Release.Namespace }}
+  labels:
+    {{- include "exa.labels" $ | nindent 4 }}
+{{- end }}
+
+{{- include "exa.grant" (dict "root" . "name" "exascaler-csi-node" "accounts" (list "node") "rules" `
+# For the node's zone label.
+- {apiGroups: [""], resources: [nodes], verbs: [get]}
+`) }}
+
+{{- include "exa.grant" (dict "root" . "name" "exascaler-csi-controller" "accounts" (list "controller") "rules" `
+- {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+- {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, update]}
+- {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+- {apiGroups: [""], resources: [events], verbs: [create, patch]}
+- {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+# For the metric exa_csi_pvc_pod_count.
+- {apiGroups: [""], resources: [pods], verbs: [list]}
+- {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes, volumeattributesclasses], verbs: [get, list, watch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [get, list, watch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshots], verbs: [get, list, watch, update]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents], verbs: [get, list, watch, update, patch]}
+- {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotcontents/status], verbs: [update, patch]}
+`) }}
+
+{{- include "exa.grant" (dict "root" . "name" "exascaler-csi-leader-election" "namespace" .Release.Namespace "accounts" (list "controller") "rules" `
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, create, update]}
+`) }}
+
+{{- range prepend .Values.secretNamespaces .Release.Namespace | uniq }}
+{{- include "exa.grant" (dict "root" $ "name" "exascaler-csi-class-secrets" "namespace" . "accounts" (list "controller") "rules" `
+- {apiGroups: [""], resources: [secrets], verbs: [get]}
+`) }}
+{{- end }}

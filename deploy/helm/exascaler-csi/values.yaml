@@ -1,0 +1,71 @@
+# The driver's image. None is published: build and push your own with "make image".
+image: localhost/exascaler-csi:dev
+imagePullPolicy: IfNotPresent
+# Names of Secrets in the release's namespace.
+imagePullSecrets: []
+
+# The Secret that holds the config file. The chart creates it only if "config" is set.
+configSecret: exascaler-csi-file-driver-config
+# The config file as text: --set-file config=config.yaml, or a "|" block. It is not a map of values,
+# because Helm would read the mode 0770 as a number and write it out as 504.
+config: ""
+
+# Namespaces in which the controller may get the Secrets that classes name, besides the release's own.
+secretNamespaces: []
+
+kubeletDir: /var/lib/kubelet
+# A directory of each node that the driver sees at the same path, for "local:" sources. "" for none.
+localDir: /var/lib/exascaler-csi/local
+# klog's verbosity, for the driver and the sidecars.
+logLevel: 2
+
+openshift:
+  # Adds the SecurityContextConstraints and what SELinux needs.
+  enabled: false
+  # The label of every file in every volume, given as the context= mount option.
+  seLinuxContext: system_u:object_r:container_file_t:s0
+
+controller:
+  replicas: 2
+  priorityClassName: system-cluster-critical
+  # The controller mounts the file system too, so keep it to nodes that have the Lustre client.
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: []
+  # Replaces the default, which spreads the replicas over nodes where it can.
+  affinity: {}
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+node:
+  priorityClassName: system-node-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  affinity: {}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+  # On the node's loopback address.
+  livenessPort: 9873
+  registrarPort: 9874
+
+sidecars:
+  # Change this one value to pull them all from a mirror.
+  registry: registry.k8s.io/sig-storage
+  images:
+    provisioner: csi-provisioner:v6.4.1
+    resizer: csi-resizer:v2.3.1
+    snapshotter: csi-snapshotter:v8.7.1
+    registrar: csi-node-driver-registrar:v2.18.1
+    livenessProbe: livenessprobe:v2.20.1
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+metrics:
+  # Serves /metrics on each node's address, with no authentication.
+  enabled: true
+  controllerPort: 9871
+  nodePort: 9872
+  # These two need the Prometheus Operator's CRDs.
+  serviceMonitor: false
+  alerts: false
+  # Labels by which your Prometheus selects ServiceMonitors and rules.
+  labels: {}
