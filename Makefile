@@ -1,17 +1,32 @@
 MODULE  := github.com/exascaler-csi/exascaler-csi
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
-IMAGE   ?= localhost/exascaler-csi:$(VERSION)
+# The image that "image" builds, that the manifests run, and that exa-mpi puts in its pods.
+IMAGE   ?= localhost/exascaler-csi:dev
 LDFLAGS := -X main.version=$(VERSION) -X main.agentImage=$(IMAGE)
 
+# For "manifests" and "dist": the namespace of the plain Kubernetes manifest, and further chart values.
+NAMESPACE  := exascaler-csi
+HELM_FLAGS :=
+# For "image": docker, podman or buildah, and flags such as --platform or --build-arg.
+BUILDER       ?= $(notdir $(firstword $(foreach tool,podman docker buildah,$(shell command -v $(tool))) docker))
+BUILDER_FLAGS :=
+
+MANIFEST := exascaler-csi-file-driver.yaml
+DIST      = exascaler-csi-$(VERSION)-linux-$(shell go env GOARCH)
+
 export CGO_ENABLED := 0
+
+# The checks install the programs they need here, outside the checkout.
+export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/exascaler-csi
+export PATH  := $(TOOLS)/bin:$(PATH)
 
 # The race detector needs a C compiler, which the product does not.
 RACE := $(if $(or $(CI),$(shell command -v $$(go env CC))),-race)
 
-.PHONY: help build demo test lint test-lustre bench
+.PHONY: help build demo test lint test-lustre bench image manifests check-manifests dist e2e cluster e2e-tools helm
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build the static programs into bin/
 	go build -ldflags '$(LDFLAGS)' -o bin/ ./cmd/...
@@ -36,3 +51,35 @@ test-lustre: ## Build the Lustre tests into bin/lustre-tests/, and run them if L
 
 bench: ## Measure speed against the standard tools, on Lustre if LUSTRE_SOURCE is given
 	LUSTRE_SOURCE='$(LUSTRE_SOURCE)' go test -tags bench -run '^$$' -bench . -benchtime 1x -timeout 2h ./test/bench
+
+image: ## Build the container image IMAGE
+	$(BUILDER) build --tag '$(IMAGE)' --build-arg 'VERSION=$(VERSION)' --build-arg 'IMAGE=$(IMAGE)' $(BUILDER_FLAGS) .
+
+manifests: helm ## Render the Kubernetes and OpenShift manifests from the chart, for IMAGE
+	deploy/render.sh . '$(IMAGE)' '$(NAMESPACE)' $(HELM_FLAGS)
+
+check-manifests: helm ## Fail if the manifests differ from what the chart gives
+	deploy/render.sh bin/manifests '$(IMAGE)' '$(NAMESPACE)'
+	for file in deploy/kubernetes/$(MANIFEST) openshift/$(MANIFEST); do diff -u $$file bin/manifests/$$file || exit; done
+
+dist: helm ## Pack the programs, the chart, the manifests for IMAGE and the docs into dist/
+	rm -rf dist/$(DIST)
+	go build -ldflags '-s -w $(LDFLAGS)' -o dist/$(DIST)/bin/ ./cmd/...
+	cp -R --parents README.md docs deploy/helm deploy/examples openshift dist/$(DIST)
+	sed -i 's|^image: .*|image: $(IMAGE)|' dist/$(DIST)/deploy/helm/exascaler-csi/values.yaml
+	deploy/render.sh dist/$(DIST) '$(IMAGE)' '$(NAMESPACE)' $(HELM_FLAGS)
+	tar -C dist --owner 0 --group 0 -czf dist/$(DIST).tar.gz $(DIST)
+	rm -rf dist/$(DIST)
+
+e2e: build e2e-tools ## Test the manifests on a two-node Kubernetes, as root; RUN=regexp picks tests
+	$(wildcard test/e2e/mpi-tools.sh)
+	go test -tags e2e -count 1 -v -parallel 4 -timeout 40m -run '$(value RUN)' ./test/e2e
+
+cluster: build e2e-tools ## Run that Kubernetes with the driver installed, until Ctrl-C
+	go run -tags e2e ./test/e2e/cluster/up
+
+e2e-tools: helm
+	test/e2e/tools.sh
+
+helm:
+	@command -v helm >/dev/null || test/tools.sh conda helm kubernetes-helm=4.2.0

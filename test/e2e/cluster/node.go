@@ -1,0 +1,109 @@
+//go:build e2e
+
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// The hosts have no cgroup controllers and may lack CAP_SYS_RESOURCE, so pods' limits are not enforced.
+const containerdConfig = `
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = %q
+disable_cgroup = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+restrict_oom_score_adj = true
+cni = {bin_dir = "/usr/lib/cni", conf_dir = %q}
+`
+
+const cniConfig = `{
+	"cniVersion": "1.0.0",
+	"name": "pods",
+	"plugins": [{
+		"type": "bridge", "bridge": "cni0", "isDefaultGateway": true, "hairpinMode": true,
+		"ipam": {"type": "host-local", "subnet": %q}
+	}]
+}`
+
+const kubeletConfig = `
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+clusterDNS: [` + controlIP + `]
+clusterDomain: cluster.local
+resolvConf: ""
+cgroupsPerQOS: false
+enforceNodeAllocatable: []
+evictionHard: {memory.available: "0%"}
+imageGCHighThresholdPercent: 100
+localStorageCapacityIsolation: false
+failSwapOn: false
+maxOpenFiles: 20000
+oomScoreAdj: 0
+protectKernelDefaults: true
+volumePluginDir: /var/lib/flexvolume
+volumeStatsAggPeriod: 5s
+`
+
+func (c *Cluster) startRuntime(ctx context.Context, node *Host) error {
+	if _, err := node.writeFile("pods.conflist", fmt.Sprintf(cniConfig, node.podRange)); err != nil {
+		return err
+	}
+	config, err := node.writeFile("containerd.toml", fmt.Sprintf(containerdConfig, pauseImage, node.dir))
+	if err != nil {
+		return err
+	}
+	if err := node.daemon("containerd", "--config="+config); err != nil {
+		return err
+	}
+	return Await(ctx, "containerd on "+node.Name, func(ctx context.Context) error {
+		_, err := node.Run(ctx, "ctr", "version")
+		return err
+	})
+}
+
+func (c *Cluster) startKubelet(node *Host) error {
+	config, err := node.writeFile("kubelet.yaml", kubeletConfig)
+	if err != nil {
+		return err
+	}
+	asNode, err := c.secrets.writeKubeconfig(node.dir, apiAddress, nodeUser(node))
+	if err != nil {
+		return err
+	}
+	asAdmin, err := c.secrets.writeKubeconfig(node.dir, apiAddress, admin)
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		node.daemon("kubelet", "--config="+config, "--kubeconfig="+asNode, "--node-ip="+node.IP),
+		node.daemon("kube-proxy", "--kubeconfig="+asAdmin, "--oom-score-adj=0", "--conntrack-max-per-core=0",
+			"--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0"))
+}
+
+func (c *Cluster) awaitNodes(ctx context.Context) error {
+	return c.eachNode(func(host *Host) error {
+		return Await(ctx, host.Name+" to take pods", func(ctx context.Context) error {
+			node, err := c.Client.CoreV1().Nodes().Get(ctx, host.Name, metav1.GetOptions{})
+			if err != nil {
+				return err
+			}
+			for _, condition := range node.Status.Conditions {
+				if condition.Type == corev1.NodeReady && condition.Status == corev1.ConditionTrue && len(node.Spec.Taints) == 0 {
+					return nil
+				}
+			}
+			return fmt.Errorf("taints %v, conditions %v", node.Spec.Taints, node.Status.Conditions)
+		})
+	})
+}
