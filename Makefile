@@ -23,7 +23,8 @@ export PATH  := $(TOOLS)/bin:$(PATH)
 # The race detector needs a C compiler, which the product does not.
 RACE := $(if $(or $(CI),$(shell command -v $$(go env CC))),-race)
 
-.PHONY: help build demo test lint test-lustre bench image manifests check-manifests dist e2e cluster e2e-tools helm
+.PHONY: help build demo test lint test-lustre bench image manifests check-manifests dist check-dist e2e cluster
+.PHONY: ci-tools e2e-tools helm
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -71,12 +72,21 @@ dist: helm ## Pack the programs, the chart, the manifests for IMAGE and the docs
 	tar -C dist --owner 0 --group 0 -czf dist/$(DIST).tar.gz $(DIST)
 	rm -rf dist/$(DIST)
 
+check-dist: IMAGE := localhost/site/exascaler-csi:check
+check-dist: dist ## Run the self-test from that tarball, and from a build of a fresh clone
+	test/dist.sh dist/$(DIST).tar.gz '$(IMAGE)'
+
 e2e: build e2e-tools ## Test the manifests on a two-node Kubernetes, as root; RUN=regexp picks tests
 	$(wildcard test/e2e/mpi-tools.sh)
 	go test -tags e2e -count 1 -v -parallel 4 -timeout 40m -run '$(value RUN)' ./test/e2e
 
 cluster: build e2e-tools ## Run that Kubernetes with the driver installed, until Ctrl-C
 	go run -tags e2e ./test/e2e/cluster/up
+
+ci-tools: helm
+	test/tools.sh debian gcc libc6-dev git attr acl rsync
+	test/tools.sh conda lint golangci-lint=2.12.2
+	test/tools.sh unpack prometheus promtool
 
 e2e-tools: helm
 	test/e2e/tools.sh

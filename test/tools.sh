@@ -2,6 +2,7 @@
 # Installs the programs that the checks need, and skips those it finds.
 #
 #   tools.sh debian PACKAGE...     Debian packages, into the system
+#   tools.sh unpack PACKAGE NAME   one program of a Debian package, into $TOOLS/bin, so that no service gets started
 #   tools.sh conda NAME SPEC...    conda-forge packages, into $TOOLS/NAME, with their programs linked in $TOOLS/bin
 set -euo pipefail
 
@@ -17,6 +18,16 @@ debian() {
 	}
 	apt-get update -qq
 	DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}"
+}
+
+unpack() {
+	command -v "$2" >/dev/null && return
+	local work
+	work=$(mktemp -d)
+	apt-get update -qq
+	(cd "$work" && apt-get download -qq -o APT::Sandbox::User=root "$1" && dpkg-deb --extract ./*.deb .)
+	install -D -t "${TOOLS:?is set by make}/bin" "$work/usr/bin/$2"
+	rm -rf "$work"
 }
 
 conda() {
@@ -35,9 +46,9 @@ conda() {
 }
 
 case ${1-} in
-debian | conda) "$@" ;;
+debian | unpack | conda) "$@" ;;
 *)
-	echo "usage: $0 debian PACKAGE... | conda NAME SPEC..." >&2
+	echo "usage: $0 debian PACKAGE... | unpack PACKAGE NAME | conda NAME SPEC..." >&2
 	exit 2
 	;;
 esac
