@@ -1,0 +1,50 @@
+{{- $metrics := .Values.metrics }}
+{{- if and (or $metrics.serviceMonitor $metrics.alerts) (not $metrics.enabled) }}
+{{- fail "metrics.serviceMonitor and metrics.alerts need metrics.enabled" }}
+{{- end }}
+
+{{- define "exa.monitoringMetadata" -}}
+metadata:
+  name: exascaler-csi
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "exa.labels" . | fromYaml | merge (deepCopy .Values.metrics.labels) | toYaml | nindent 4 }}
+{{- end }}
+
+{{- if $metrics.serviceMonitor }}
+{{- range $role := list "controller" "node" }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: exascaler-csi-{{ $role }}-metrics
+  namespace: {{ $.Release.Namespace }}
+  labels:
+    {{- include "exa.roleLabels" (dict "root" $ "role" $role) | nindent 4 }}
+spec:
+  clusterIP: None
+  selector:
+    app: exascaler-csi-{{ $role }}
+  ports:
+    - {name: metrics, port: {{ get $metrics (print $role "Port") }}}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+{{ include "exa.monitoringMetadata" . }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "exa.labels" . | nindent 6 }}
+  endpoints:
+    - port: metrics
+{{- end }}
+
+{{- if $metrics.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+{{ include "exa.monitoringMetadata" . }}
+spec:
+  {{- .Files.Get "alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
