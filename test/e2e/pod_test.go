@@ -127,3 +127,37 @@ func (p testPod) awaitOutput(t *testing.T, script, want string) {
 		return err
 	})
 }
+
+// remove deletes the pod, and requires that the mounts it had are gone with it.
+func (p testPod) remove(t *testing.T) {
+	t.Helper()
+	pod, err := p.get(t.Context())
+	require.NoError(t, err)
+	require.NotEmpty(t, mountsOf(t, string(pod.UID)+"/volumes/kubernetes.io~csi"))
+	oc(t, "delete", "-n", p.namespace, "pod", p.name, "--timeout="+cluster.Patience.String())
+	await(t, "the mounts of pod "+p.name+" to go", func(context.Context) error {
+		if left := mountsOf(t, string(pod.UID)); len(left) > 0 {
+			return fmt.Errorf("%q are left", left)
+		}
+		return nil
+	})
+}
+
+// writer is a pod that appends the numbers from 1 to /data/count and reads each back. Any error ends it.
+type writer struct{ testPod }
+
+func startWriter(t *testing.T, namespace, claim string) writer {
+	t.Helper()
+	const script = `n=0; while :; do n=$((n+1)); echo $n >>/data/count; test "$(tail -n 1 /data/count)" = $n; sleep 0.2; done`
+	w := writer{startPod(t, namespace, podSpec{name: claim + "-writer", script: script, mounts: atData(claim)})}
+	w.awaitOutput(t, "head -n 1 /data/count", "1")
+	return w
+}
+
+// requireUnbroken requires that the writer still writes, and has lost nothing.
+func (w writer) requireUnbroken(t *testing.T) {
+	t.Helper()
+	lines := w.sh(t, "wc -l </data/count")
+	w.awaitOutput(t, "test $(wc -l </data/count) -gt "+lines+"; echo grown", "grown")
+	require.Equal(t, w.sh(t, "seq "+lines), w.sh(t, "head -n "+lines+" /data/count"))
+}

@@ -5,9 +5,12 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
@@ -17,9 +20,14 @@ import (
 )
 
 // needDriver installs the driver, unless an earlier test has left it installed.
+// The test fails if the driver is denied anything meanwhile.
 func needDriver(t *testing.T) {
 	t.Helper()
-	t.Cleanup(func() { describeOnFailure(t, cluster.DriverNamespace) })
+	start := time.Now()
+	t.Cleanup(func() {
+		assertNoDenials(t, cluster.DriverNamespace, start)
+		describeOnFailure(t, cluster.DriverNamespace)
+	})
 	require.NoError(t, kube.InstallDriver(t.Context()))
 }
 
@@ -29,6 +37,24 @@ func oc(t *testing.T, args ...string) string {
 	out, err := kube.Run(lasting(t), "oc", args...)
 	require.NoError(t, err)
 	return strings.TrimSpace(out)
+}
+
+// apply applies a manifest, and deletes its objects when the test ends.
+func apply(t *testing.T, namespace, manifest string) {
+	t.Helper()
+	require.NoError(t, kube.Apply(t.Context(), manifest, "-n", namespace))
+	t.Cleanup(func() {
+		remove := kube.Command(lasting(t), "oc", "delete", "-n", namespace, "--ignore-not-found", "--wait=false", "-f", "-")
+		remove.Stdin = strings.NewReader(manifest)
+		out, err := remove.CombinedOutput()
+		require.NoError(t, err, "%s", out)
+	})
+}
+
+// awaitField waits until a field of an object, given as a JSONPath, has a value.
+func awaitField(t *testing.T, namespace, object, path, value string) {
+	t.Helper()
+	oc(t, "wait", "-n", namespace, object, "--for=jsonpath={"+path+"}="+value, "--timeout="+cluster.Patience.String())
 }
 
 // await fails the test unless check comes to return nil.
@@ -43,7 +69,7 @@ func lasting(t *testing.T) context.Context { return context.WithoutCancel(t.Cont
 var notInName = regexp.MustCompile(`[^a-z0-9]+`)
 
 // newNamespace makes a namespace that enforces the restricted Pod Security level. When the test ends,
-// its pods and claims are deleted, and must go.
+// its pods and claims are deleted, and must go with their volumes.
 func newNamespace(t *testing.T) string {
 	t.Helper()
 	prefix := notInName.ReplaceAllString(strings.ToLower(strings.TrimPrefix(t.Name(), "Test")), "-")
@@ -56,6 +82,7 @@ func newNamespace(t *testing.T) string {
 	t.Cleanup(func() {
 		describeOnFailure(t, name)
 		oc(t, "delete", "-n", name, "jobs,deployments,pods,pvc", "--all", "--grace-period=1", "--timeout="+cluster.Patience.String())
+		awaitVolumesDeleted(t, name)
 		oc(t, "delete", "namespace", name, "--wait=false")
 	})
 	await(t, "the default service account", func(ctx context.Context) error {
@@ -77,4 +104,11 @@ func describeOnFailure(t *testing.T, namespace string) {
 	show("get", "pods,pvc", "-o", "wide")
 	show("get", "events", "--field-selector=type=Warning")
 	show("logs", "--selector=!no-such-label", "--all-containers", "--prefix", "--ignore-errors", "--tail=15")
+}
+
+func readRepoFile(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(filepath.Join(kube.Repo, path))
+	require.NoError(t, err)
+	return string(text)
 }

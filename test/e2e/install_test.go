@@ -1,0 +1,105 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/exascaler-csi/exascaler-csi/test/e2e/cluster"
+)
+
+// everyKind names each kind of object that an install makes.
+const everyKind = "csidrivers,scc,clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,secrets,deployments,daemonsets,pods"
+
+// withoutDriver readies the cluster for a test that installs the driver itself, in a namespace that
+// it prepares as the install guide does.
+func withoutDriver(t *testing.T, namespace string) {
+	t.Helper()
+	require.NoError(t, kube.ImportDriverImages())
+	require.NoError(t, kube.RemoveDriver(t.Context()))
+	require.NoError(t, kube.Apply(t.Context(), "{apiVersion: v1, kind: Namespace, metadata: {name: "+namespace+"}}"))
+	oc(t, "label", "namespace", namespace, "pod-security.kubernetes.io/enforce=privileged")
+}
+
+func awaitNothingInstalled(t *testing.T) {
+	t.Helper()
+	await(t, "the driver's objects to go", func(ctx context.Context) error {
+		left, err := kube.Run(ctx, "oc", "get", everyKind, "--all-namespaces", "-l", "app.kubernetes.io/name=exascaler-csi", "-o", "name")
+		if err == nil && left != "" {
+			err = fmt.Errorf("these are left:\n%s", left)
+		}
+		return err
+	})
+}
+
+func TestInstallWithHelm(t *testing.T) {
+	const home = "storage"
+	withoutDriver(t, home)
+	helm := func(args ...string) {
+		_, err := kube.Run(lasting(t), "helm", append(args, "--namespace="+home, "--wait", "--timeout="+cluster.Patience.String())...)
+		require.NoError(t, err)
+	}
+	config := filepath.Join(t.TempDir(), "config.yaml")
+	require.NoError(t, os.WriteFile(config, []byte("exascaler_map:\n  exa1: {exaFS: 'local:"+cluster.LocalDir+"', volumeDirPermissions: 0770}\n"), 0o600))
+	start := time.Now()
+	t.Cleanup(func() {
+		assertNoDenials(t, home, start)
+		describeOnFailure(t, home)
+		helm("uninstall", "exa")
+		awaitNothingInstalled(t)
+	})
+
+	// Both replicas on one node, as on a cluster that has no other.
+	helm("install", "exa", "deploy/helm/exascaler-csi", "--set-file=config="+config,
+		`--set=controller.nodeSelector.kubernetes\.io/hostname=`+kube.Nodes[0].Name)
+	ns := newNamespace(t)
+	apply(t, ns, classYAML(ns, ""))
+	createClaim(t, ns, "data", ns)
+	writer := startWriter(t, ns, "data")
+	assert.Equal(t, "2770", writer.sh(t, "stat -c %a /data"), "the chart must keep the mode octal; fsGroup adds setgid")
+
+	helm("upgrade", "exa", "deploy/helm/exascaler-csi", "--reuse-values", "--set=logLevel=3")
+	require.NoError(t, kube.AwaitDriver(t.Context(), home))
+	controllers := driverPods(t, "controller")
+	require.Len(t, controllers, 2)
+	for _, pod := range controllers {
+		assert.Equal(t, kube.Nodes[0].Name, pod.Spec.NodeName)
+		assert.Contains(t, pod.Spec.Containers[0].Args, "--v=3")
+	}
+	writer.requireUnbroken(t)
+	expand(t, ns, "data", "2Gi")
+}
+
+func TestInstallOnPlainKubernetes(t *testing.T) {
+	const home, manifest = "exascaler-csi", "deploy/kubernetes/exascaler-csi-file-driver.yaml"
+	withoutDriver(t, home)
+	require.NoError(t, kube.SetDriverConfig(t.Context(), home, cluster.DriverConfig))
+	start := time.Now()
+	t.Cleanup(func() {
+		assertNoDenials(t, home, start)
+		describeOnFailure(t, home)
+		oc(t, "delete", "-f", manifest)
+		awaitNothingInstalled(t)
+	})
+
+	oc(t, "apply", "--validate=strict", "-f", manifest)
+	require.NoError(t, kube.AwaitDriver(t.Context(), home))
+	ns := newNamespace(t)
+	apply(t, ns, classYAML(ns, ""))
+	assert.Equal(t, "hello", startWithVolume(t, ns, "data", ns).sh(t, "echo hello >/data/file; cat /data/file"))
+}
+
+// KMM is not here to load anything, but the API server can still vet the objects that are its own.
+func TestLNetSetupIsValid(t *testing.T) {
+	t.Parallel()
+	needDriver(t) // for its namespace
+	assert.Contains(t, oc(t, "apply", "--validate=strict", "--dry-run=server", "-f", "openshift/kmm/setup.yaml"), "daemonset.apps/exascaler-lnet")
+}

@@ -1,0 +1,107 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/exascaler-csi/exascaler-csi/test/e2e/cluster"
+)
+
+const (
+	controllerMetricsPort = "9871"
+	nodeMetricsPort       = "9872"
+)
+
+func TestCheckRunsThroughExec(t *testing.T) {
+	t.Parallel()
+	needDriver(t)
+	for _, workload := range []string{"deployment/exascaler-csi-controller", "daemonset/exascaler-csi-node"} {
+		out := oc(t, "exec", "-n", cluster.DriverNamespace, workload, "--", "exascaler-csi", "check", "--config", "/config")
+		assert.Contains(t, out, cluster.LocalDir)
+		assert.Contains(t, strings.ToLower(out), "expand")
+	}
+}
+
+func TestMetricsAreServed(t *testing.T) {
+	t.Parallel()
+	needDriver(t)
+	ns := newNamespace(t)
+	startWithVolume(t, ns, "data", cluster.StorageClass)
+
+	labels := fmt.Sprintf(`{exported_namespace=%q,pvc="data",storage_class=%q} `, ns, cluster.StorageClass)
+	for _, pod := range driverPods(t, "controller") {
+		awaitMetrics(t, pod.Status.HostIP, controllerMetricsPort,
+			"exa_csi_pvc_capacity_bytes"+labels+"1.073741824e+09\n",
+			"exa_csi_pvc_used_bytes"+labels,
+			"exa_csi_pvc_available_bytes"+labels,
+			"exa_csi_pvc_pod_count"+labels+"1\n")
+	}
+	awaitMetrics(t, kube.Nodes[0].IP, nodeMetricsPort, `exa_csi_calls_total{code="OK",method="NodePublishVolume"}`)
+}
+
+// awaitMetrics waits until the metrics page has a line that starts with each of the texts.
+func awaitMetrics(t *testing.T, ip, port string, texts ...string) {
+	t.Helper()
+	client := http.Client{Transport: &http.Transport{DialContext: kube.Dial, DisableKeepAlives: true}, Timeout: cluster.Patience}
+	await(t, "metrics on "+ip, func(context.Context) error {
+		response, err := client.Get("http://" + net.JoinHostPort(ip, port) + "/metrics")
+		if err != nil {
+			return err
+		}
+		defer response.Body.Close()
+		page, err := io.ReadAll(response.Body)
+		for _, text := range texts {
+			if err == nil && !strings.Contains(string(page), "\n"+text) {
+				err = fmt.Errorf("no %q in\n%s", text, page)
+			}
+		}
+		return err
+	})
+}
+
+// driverPods lists the pods of a role, controller or node, but for those that are being deleted.
+func driverPods(t *testing.T, role string) (pods []corev1.Pod) {
+	t.Helper()
+	list, err := kube.Client.CoreV1().Pods("").List(lasting(t), metav1.ListOptions{LabelSelector: "app=exascaler-csi-" + role})
+	require.NoError(t, err)
+	for _, pod := range list.Items {
+		if pod.DeletionTimestamp == nil {
+			pods = append(pods, pod)
+		}
+	}
+	require.NotEmpty(t, pods)
+	return pods
+}
+
+// listing is a row of "exascaler-csi volumes".
+type listing struct {
+	Kind, Name, Namespace, PVC, Layout string
+	SizeBytes, InodeLimit              int64
+}
+
+func listedVolume(t *testing.T, name string) listing {
+	t.Helper()
+	out := oc(t, "exec", "-n", cluster.DriverNamespace, "deployment/exascaler-csi-controller", "--", "exascaler-csi", "volumes", "-o", "json")
+	var rows []listing
+	require.NoError(t, json.Unmarshal([]byte(out), &rows))
+	for _, row := range rows {
+		if row.Name == name {
+			return row
+		}
+	}
+	require.FailNow(t, name+" is not listed", out)
+	return listing{}
+}

@@ -1,0 +1,76 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/exascaler-csi/exascaler-csi/test/e2e/cluster"
+)
+
+// assertNoDenials looks for the driver's refused requests in the API server's log and in its own.
+func assertNoDenials(t *testing.T, namespace string, since time.Time) {
+	t.Helper()
+	denials, err := kube.Denials()
+	require.NoError(t, err)
+	for _, denial := range denials {
+		if denial.Time.After(since) && strings.Contains(denial.User, ":exascaler-csi-") {
+			assert.Fail(t, "the driver was denied a request", denial.Message)
+		}
+	}
+	logs := oc(t, "logs", "-n", namespace, "-l", "app.kubernetes.io/name=exascaler-csi", "--all-containers", "--tail=-1", "--ignore-errors")
+	for line := range strings.Lines(logs) {
+		assert.NotContains(t, line, "is forbidden")
+	}
+}
+
+// Without this, assertNoDenials could pass by seeing nothing at all.
+func TestDenialsAreSeen(t *testing.T) {
+	t.Parallel()
+	ns := newNamespace(t)
+	token := oc(t, "create", "token", "-n", ns, "default")
+	_, err := kube.Run(t.Context(), "oc", "--token="+token, "get", "secrets")
+	require.ErrorContains(t, err, "is forbidden")
+	await(t, "the denial in the audit log", func(context.Context) error {
+		denials, err := kube.Denials()
+		if err == nil && !slices.ContainsFunc(denials, func(d cluster.Denial) bool { return strings.Contains(d.User, ns) }) {
+			err = errors.New("it is not there")
+		}
+		return err
+	})
+}
+
+func TestAccountsHaveLeastPrivilege(t *testing.T) {
+	t.Parallel()
+	needDriver(t)
+	const own = " -n " + cluster.DriverNamespace
+	for request, allowed := range map[string][]string{
+		"use securitycontextconstraints/sa-driver" + own:  {"controller", "node"},
+		"use securitycontextconstraints/privileged" + own: nil,
+		"get nodes":                        {"controller", "node"},
+		"patch nodes":                      nil,
+		"get persistentvolumes":            {"controller"},
+		"get secrets" + own:                {"controller"},
+		"list secrets" + own:               nil,
+		"get secrets -n default":           nil,
+		"create pods" + own:                nil,
+		"patch pods" + own:                 nil,
+		"delete pods" + own:                nil,
+		"create customresourcedefinitions": nil,
+		"update customresourcedefinitions": nil,
+	} {
+		for _, role := range []string{"controller", "node"} {
+			account := "--as=system:serviceaccount:" + cluster.DriverNamespace + ":exascaler-csi-" + role
+			answer, _ := kube.Run(t.Context(), "oc", append([]string{"auth", "can-i", account}, strings.Fields(request)...)...)
+			assert.Equal(t, map[bool]string{true: "yes\n", false: "no\n"}[slices.Contains(allowed, role)], answer, "%s: %s", role, request)
+		}
+	}
+}
