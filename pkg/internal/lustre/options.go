@@ -1,0 +1,141 @@
+package lustre
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode"
+
+	"golang.org/x/sys/unix"
+)
+
+// Options are mount options, parted into those of one bind and those of the client mount under it.
+type Options struct {
+	// Attributes holds the bind's MOUNT_ATTR_* flags.
+	Attributes uint64
+	// Client is sorted, so that equal sets share a client mount.
+	Client []string
+}
+
+type attribute struct{ clear, set uint64 }
+
+var bindOptions = map[string]attribute{
+	"ro":          {set: unix.MOUNT_ATTR_RDONLY},
+	"rw":          {clear: unix.MOUNT_ATTR_RDONLY},
+	"nosuid":      {set: unix.MOUNT_ATTR_NOSUID},
+	"suid":        {clear: unix.MOUNT_ATTR_NOSUID},
+	"nodev":       {set: unix.MOUNT_ATTR_NODEV},
+	"dev":         {clear: unix.MOUNT_ATTR_NODEV},
+	"noexec":      {set: unix.MOUNT_ATTR_NOEXEC},
+	"exec":        {clear: unix.MOUNT_ATTR_NOEXEC},
+	"nodiratime":  {set: unix.MOUNT_ATTR_NODIRATIME},
+	"diratime":    {clear: unix.MOUNT_ATTR_NODIRATIME},
+	"nosymfollow": {set: unix.MOUNT_ATTR_NOSYMFOLLOW},
+	"noatime":     {clear: unix.MOUNT_ATTR__ATIME, set: unix.MOUNT_ATTR_NOATIME},
+	"strictatime": {clear: unix.MOUNT_ATTR__ATIME, set: unix.MOUNT_ATTR_STRICTATIME},
+	"relatime":    {clear: unix.MOUNT_ATTR__ATIME},
+	"atime":       {clear: unix.MOUNT_ATTR__ATIME},
+	// These speak to fstab's readers, and ask nothing of a mount.
+	"defaults": {}, "auto": {}, "noauto": {}, "_netdev": {}, "nofail": {}, "nouser": {},
+}
+
+var (
+	// forbiddenOptions would change what is mounted, or where it shows.
+	forbiddenOptions = []string{
+		"device", "mgsnode", "bind", "rbind", "move", "remount", "loop",
+		"shared", "rshared", "slave", "rslave", "private", "rprivate", "unbindable",
+	}
+	// helperOptions are carried out by mount.lustre, not by the kernel.
+	helperOptions = []string{"skpath", "retry"}
+	// knownOptions are the families that upstream clients and the kernel take.
+	knownOptions = []string{
+		"32bitapi", "acl", "always_ping", "checksum", "encrypt", "flock", "foreign_symlink", "lazystatfs", "lock",
+		"lruresize", "statfs_project", "sync_on_close", "user_fid2path", "user_xattr", "verbose", "exclude",
+		"mgsname", "mgssec", "network", "skpath", "retry", "context", "fscontext", "defcontext", "rootcontext",
+		"sync", "dirsync", "lazytime",
+	}
+)
+
+// With adds comma-separated options. A later option replaces an earlier one that it contradicts.
+func (o Options) With(lists ...string) (Options, error) {
+	o.Client = slices.Clone(o.Client)
+	for _, list := range lists {
+		options, err := splitOptions(list)
+		if err != nil {
+			return Options{}, err
+		}
+		for _, option := range options {
+			if a, ok := bindOptions[option]; ok {
+				o.Attributes = o.Attributes&^a.clear | a.set
+				continue
+			}
+			if slices.Contains(forbiddenOptions, family(option)) {
+				return Options{}, fmt.Errorf("mount option %q is the driver's to choose", option)
+			}
+			o.Client = slices.DeleteFunc(o.Client, func(old string) bool { return family(old) == family(option) })
+			o.Client = append(o.Client, option)
+		}
+	}
+	slices.Sort(o.Client)
+	return o, nil
+}
+
+// ReadOnly reports whether the bind forbids writing.
+func (o Options) ReadOnly() bool { return o.Attributes&unix.MOUNT_ATTR_RDONLY != 0 }
+
+// Unknown returns the client options that upstream Lustre does not have. EXAScaler may.
+func (o Options) Unknown() []string {
+	return slices.DeleteFunc(slices.Clone(o.Client), func(option string) bool {
+		return slices.Contains(knownOptions, family(option))
+	})
+}
+
+// NeedsHelper returns an option that only mount.lustre can carry out, if there is one.
+func (o Options) NeedsHelper() (string, bool) {
+	for _, option := range o.Client {
+		if slices.Contains(helperOptions, family(option)) {
+			return option, true
+		}
+	}
+	return "", false
+}
+
+// family names the thing that an option sets: flock for noflock and localflock too.
+func family(option string) string {
+	name, _, _ := strings.Cut(option, "=")
+	if name == "localflock" {
+		return "flock"
+	}
+	return strings.TrimPrefix(name, "no")
+}
+
+// splitOptions splits at commas outside quotes: an SELinux context holds commas.
+func splitOptions(list string) ([]string, error) {
+	var options []string
+	quoted, start := false, 0
+	for i, r := range list + "," {
+		if r == '"' {
+			quoted = !quoted
+		}
+		if r != ',' || quoted {
+			continue
+		}
+		option := strings.TrimSpace(list[start:i])
+		start = i + 1
+		if strings.ContainsFunc(option, func(r rune) bool { return unicode.IsSpace(r) || unicode.IsControl(r) }) {
+			return nil, fmt.Errorf("mount option %q holds a space: separate options with commas", option)
+		}
+		// Lustre's own parser knows no quotes, and would read what they hide as further options.
+		if strings.Contains(option, `"`) && !strings.HasSuffix(family(option), "context") {
+			return nil, fmt.Errorf("mount option %q: only an SELinux context may be quoted", option)
+		}
+		if option != "" {
+			options = append(options, option)
+		}
+	}
+	if quoted {
+		return nil, errors.New("a quote in the mount options is not closed")
+	}
+	return options, nil
+}
