@@ -1,0 +1,162 @@
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/handle"
+)
+
+// DefaultEntry names the one entry of a version 1 file.
+const DefaultEntry = "default"
+
+const (
+	keyMap       = "exascaler_map"
+	keyDebug     = "debug"
+	keyOpenShift = "openshift"
+	maxEntries   = 256
+)
+
+// Config is the config file.
+type Config struct {
+	Entries []Settings // sorted by name
+	Debug   bool
+}
+
+// Parse reads a config file, and reports all that is wrong with it.
+func Parse(data []byte) (*Config, error) {
+	top, err := decode(data)
+	if err != nil {
+		return nil, err
+	}
+	config := &Config{}
+	var entries, loose []pair
+	var faults []error
+	for _, p := range top {
+		switch strings.ToLower(p.key) {
+		case keyMap:
+			entries, err = pairs(p.value)
+		case keyDebug:
+			config.Debug, err = p.flag()
+		case keyOpenShift:
+			_, err = p.flag() // nothing differs there
+		default:
+			loose, err = append(loose, p), nil
+		}
+		faults = append(faults, err)
+	}
+	if len(entries) > maxEntries {
+		return nil, fmt.Errorf("%d entries are more than the limit of %d", len(entries), maxEntries)
+	}
+	for _, p := range entries {
+		settings, err := pairs(p.value)
+		if err == nil {
+			err = config.addEntry(p.key, settings)
+		}
+		faults = append(faults, err)
+	}
+	faults = append(faults, config.addLoose(loose, len(entries) > 0))
+	if err := errors.Join(faults...); err != nil {
+		return nil, err
+	}
+	slices.SortFunc(config.Entries, func(a, b Settings) int { return strings.Compare(a.Entry, b.Entry) })
+	return config, config.check()
+}
+
+// addLoose takes top-level keys as the one entry of a version 1 file.
+func (c *Config) addLoose(loose []pair, hasMap bool) error {
+	if len(loose) == 0 {
+		return nil
+	}
+	if !hasMap && slices.ContainsFunc(loose, func(p pair) bool { _, known := lookUp(p.key); return known }) {
+		err := c.addEntry(DefaultEntry, loose)
+		if err == nil {
+			c.Entries[0].ServesV1 = true
+		}
+		return err
+	}
+	var faults []error
+	for _, p := range loose {
+		advice := "the nearest known key is " + nearest(p.key, []string{keyMap, keyDebug, keyOpenShift})
+		if _, known := lookUp(p.key); known {
+			advice = "put it in an entry of " + keyMap
+		}
+		faults = append(faults, fmt.Errorf("line %d: unknown top-level key %q: %s", p.line, p.key, advice))
+	}
+	return errors.Join(faults...)
+}
+
+func (c *Config) addEntry(name string, settings []pair) error {
+	if err := handle.CheckEntryName(name); err != nil {
+		return err
+	}
+	if len(settings) > MaxParameters {
+		return fmt.Errorf("entry %q: %d settings are more than the limit of %d", name, len(settings), MaxParameters)
+	}
+	var parameters Parameters
+	var faults []error
+	for _, p := range flatten(settings) {
+		text, err := p.text()
+		if err == nil {
+			err = parameters.add(p.key, text, InEntry)
+		}
+		if err != nil {
+			faults = append(faults, fmt.Errorf("line %d, entry %q: %w", p.line, name, err))
+		}
+	}
+	if len(faults) > 0 {
+		return errors.Join(faults...)
+	}
+	entry, err := parameters.Over(Settings{Entry: name, MountPoint: defaultMountPoint})
+	if err != nil {
+		return fmt.Errorf("entry %q: %w", name, err)
+	}
+	if entry.Source.IsZero() {
+		return fmt.Errorf("entry %q has no exaFS", name)
+	}
+	if entry.Source.Local() && entry.ManagementIP != "" {
+		return fmt.Errorf("entry %q: managementIp %q has no meaning for %s", name, entry.ManagementIP, entry.Source)
+	}
+	c.Entries = append(c.Entries, entry)
+	return nil
+}
+
+func (c *Config) check() error {
+	if len(c.Entries) == 0 {
+		return errors.New("the config has no entry: give " + keyMap + " one with an exaFS")
+	}
+	v1 := c.matching(func(s Settings) bool { return s.ServesV1 })
+	if len(v1) > 1 {
+		return fmt.Errorf("v1xCompatible is set for both %q and %q: only one entry can serve version 1 handles", v1[0].Entry, v1[1].Entry)
+	}
+	return nil
+}
+
+func decode(data []byte) ([]pair, error) {
+	if len(data) > MaxFileBytes {
+		return nil, fmt.Errorf("the config is larger than the limit of %d bytes", MaxFileBytes)
+	}
+	var top []pair
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			return top, nil
+		} else if err != nil {
+			return nil, err
+		}
+		found, err := pairs(document.Content[0])
+		if err != nil {
+			return nil, err
+		}
+		if len(top) > 0 && len(found) > 0 {
+			return nil, fmt.Errorf("line %d: the config holds a second YAML document", found[0].line)
+		}
+		top = append(top, found...)
+	}
+}

@@ -1,0 +1,120 @@
+package config
+
+import (
+	"errors"
+	"math"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/handle"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+)
+
+// Scope is a set of places where a key may stand.
+type Scope uint8
+
+// The places.
+const (
+	InEntry Scope = 1 << iota
+	InClass
+	InAttributes // of a PV
+	InSnapshotClass
+	InAttributesClass
+
+	provisioning = InEntry | InClass
+	mounting     = provisioning | InAttributes
+	tuning       = provisioning | InAttributesClass
+	snapshots    = InEntry | InSnapshotClass
+)
+
+// Key is one setting.
+type Key struct {
+	Name  string
+	Scope Scope
+	parse func(s *Settings, text string) error
+}
+
+// The keys that other code names.
+const (
+	keyExaFS = "exaFS"
+	keyGID   = "exaMountGid"
+)
+
+// Keys declares every setting. The reference page is tested against it.
+var Keys = []Key{
+	{"configName", InClass | InAttributes, into(func(s *Settings) *string { return &s.Entry }, parseText)},
+	{keyExaFS, mounting, into(func(s *Settings) *lustre.Source { return &s.Source }, lustre.ParseSource)},
+	{"managementIp", provisioning, into(func(s *Settings) *lustre.NIDs { return &s.ManagementIP }, lustre.ParseNIDs)},
+	{"mountPoint", mounting | InSnapshotClass, into(func(s *Settings) *string { return &s.MountPoint }, parseMountPoint)},
+	{"tempMountPoint", mounting | InSnapshotClass, noEffect(parseText)},
+	{"zone", provisioning, into(func(s *Settings) *string { return &s.Zone }, parseZone)},
+	{"v1xCompatible", InEntry, into(func(s *Settings) *bool { return &s.ServesV1 }, parseBool)},
+
+	{"exaMountUid", mounting, optional(func(s *Settings) *Optional[int] { return &s.UID }, between(0, math.MaxUint32-1))},
+	{keyGID, mounting, optional(func(s *Settings) *Optional[int] { return &s.GID }, between(0, math.MaxUint32-1))},
+	{"volumeDirPermissions", mounting, optional(func(s *Settings) *Optional[uint32] { return &s.Mode }, parseMode)},
+
+	{"projectId", mounting, into(func(s *Settings) *lustre.ProjectID { return &s.ProjectID }, between(1, lustre.MaxProjectID))},
+	{"minProjectId", provisioning, into(func(s *Settings) *lustre.ProjectID { return &s.MinProject }, between(1, lustre.MaxProjectID))},
+	{"maxProjectId", provisioning, into(func(s *Settings) *lustre.ProjectID { return &s.MaxProject }, parseMaxProject)},
+	{"generateProjectIdRetries", provisioning, into(func(s *Settings) *int { return &s.ProjectTries }, parseRetries)},
+
+	{"bindMount", mounting, into(func(s *Settings) *bool { return &s.OwnMount }, parseNegated)},
+	{"defaultMountOptions", mounting, into(func(s *Settings) *string { return &s.DefaultMountOptions }, parseOptions)},
+	{"mountOptions", mounting, into(func(s *Settings) *string { return &s.MountOptions }, parseOptions)},
+	{"exaParams", mounting, into(func(s *Settings) *[]lustre.Tunable { return &s.Tunables }, lustre.ParseTunables)},
+	{"createStaticDir", mounting, into(func(s *Settings) *bool { return &s.CreateStaticDir }, parseBool)},
+
+	{"stripeCount", tuning, optional(func(s *Settings) *Optional[int] { return &s.StripeCount }, lustre.ParseStripeCount)},
+	{"stripeSize", tuning, optional(func(s *Settings) *Optional[int64] { return &s.StripeSize }, lustre.ParseStripeSize)},
+	{"ostPool", tuning, optional(func(s *Settings) *Optional[string] { return &s.Pool }, lustre.ParsePool)},
+	{"progressiveLayout", tuning, into(func(s *Settings) *[]lustre.Component { return &s.Components }, lustre.ParseComponents)},
+	{"inodeLimit", tuning, optional(func(s *Settings) *Optional[int64] { return &s.InodeLimit }, between[int64](0, 1<<47))},
+
+	{"snapshotFolder", snapshots, into(func(s *Settings) *string { return &s.SnapshotFolder }, parseFolder)},
+	{"snapshotMd5Verify", snapshots, into(func(s *Settings) *bool { return &s.VerifySnapshot }, parseBool)},
+	{"snapshotUtility", snapshots, noEffect(parseText)},
+	{"snapshotCompression", snapshots, noEffect(parseText)},
+	{"dtarPath", snapshots, noEffect(parseText)},
+
+	{"encryption", mounting, onlyOff},
+	{"kms.provider", mounting, onlyOff},
+	{"kms.endpoint", mounting, onlyOff},
+	{"kms.key", mounting, onlyOff},
+	{"compression", mounting, onlyOff},
+	{"hotNodes", mounting, onlyOff},
+	// These only tune hotNodes, which is off.
+	{"pccCache", mounting, noEffect(parseText)},
+	{"pccAutocache", mounting, noEffect(parseText)},
+	{"pccPurge*", mounting, noEffect(parseText)},
+}
+
+func into[T any](field func(*Settings) *T, parse func(string) (T, error)) func(*Settings, string) error {
+	return func(s *Settings, text string) (err error) {
+		*field(s), err = parse(text)
+		return err
+	}
+}
+
+func optional[T any](field func(*Settings) *Optional[T], parse func(string) (T, error)) func(*Settings, string) error {
+	return into(field, func(text string) (Optional[T], error) {
+		value, err := parse(text)
+		return given(value), err
+	})
+}
+
+func noEffect[T any](parse func(string) (T, error)) func(*Settings, string) error {
+	return into(func(*Settings) *T { return new(T) }, parse)
+}
+
+func onlyOff(_ *Settings, text string) error {
+	if on, err := parseBool(text); err == nil && !on || text == "none" {
+		return nil
+	}
+	return errors.New(`this driver does not support that yet: remove the key, or set it to "false"`)
+}
+
+func parseFolder(text string) (string, error) {
+	if _, err := lustre.ParseSource("local:/folder/" + text); err != nil {
+		return "", err
+	}
+	return handle.CleanPath(text)
+}

@@ -1,0 +1,193 @@
+package config
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+)
+
+// The limits on input. Past them a request is refused before any work.
+const (
+	MaxFileBytes  = 1 << 20
+	MaxParameters = 128
+	MaxValueBytes = 4096
+	maxKeyBytes   = 256
+)
+
+var scopeNames = []string{"a config entry", "a StorageClass", "a PV's volumeAttributes", "a VolumeSnapshotClass", "a VolumeAttributesClass"}
+
+func (s Scope) String() string {
+	var names []string
+	for i, name := range scopeNames {
+		if s&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	return strings.Join(names, " or ")
+}
+
+// Parameters are keys and values that have been checked, each on its own.
+type Parameters struct{ list []parameter }
+
+type parameter struct {
+	key  Key
+	text string
+}
+
+// ParseParameters checks a request's keys and values, and reports all that is wrong with them.
+func ParseParameters(values map[string]string, scope Scope) (Parameters, error) {
+	if len(values) > MaxParameters {
+		return Parameters{}, problem.Invalid.Errorf("%d parameters are more than the limit of %d", len(values), MaxParameters)
+	}
+	var p Parameters
+	var faults []error
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		faults = append(faults, p.add(name, values[name], scope))
+	}
+	if err := errors.Join(faults...); err != nil {
+		return Parameters{}, problem.Invalid.Errorf("%w", err)
+	}
+	return p, nil
+}
+
+func (p *Parameters) add(name, text string, scope Scope) error {
+	if len(name) > maxKeyBytes || len(text) > MaxValueBytes {
+		return fmt.Errorf("%.40s: the limit is %d bytes for a key and %d for a value", name, maxKeyBytes, MaxValueBytes)
+	}
+	name, text = strings.TrimSpace(name), strings.TrimSpace(text)
+	if strings.HasPrefix(name, "csi.storage.k8s.io/") || strings.HasPrefix(name, "storage.kubernetes.io/") {
+		return nil
+	}
+	key, known := lookUp(name)
+	switch {
+	// A PV's attributes cannot be edited, and DDN's driver copied a class's keys and more into them.
+	case scope == InAttributes && key.Scope&(InAttributes|InAttributesClass) == 0:
+		return nil
+	case strings.EqualFold(name, managementSecretKey):
+		return fmt.Errorf("%s belongs in the provisioner's Secret, not in %s", managementSecretKey, scope)
+	case !known:
+		return fmt.Errorf("unknown key %q with value %q: the nearest known key is %s", name, text, nearest(name, keyNames(scope)))
+	case key.Scope&scope == 0:
+		return fmt.Errorf("%s %q has no effect in %s: put it in %s", key.Name, text, scope, key.Scope)
+	case text == "":
+		return nil
+	}
+	if old, found := p.get(key.Name); found && old != text && !strings.HasSuffix(key.Name, "*") {
+		return fmt.Errorf("%s is given twice, as %q and %q", key.Name, old, text)
+	}
+	if err := key.parse(&Settings{}, text); err != nil {
+		return fmt.Errorf("%s %q: %w", key.Name, text, err)
+	}
+	p.list = append(p.list, parameter{key, text})
+	return nil
+}
+
+func lookUp(name string) (Key, bool) {
+	for _, key := range Keys {
+		stem, open := strings.CutSuffix(strings.ToLower(key.Name), "*")
+		if lower := strings.ToLower(name); lower == stem || open && strings.HasPrefix(lower, stem) {
+			return key, true
+		}
+	}
+	return Key{}, false
+}
+
+func keyNames(scope Scope) []string {
+	var names []string
+	for _, key := range Keys {
+		if key.Scope&scope != 0 {
+			names = append(names, key.Name)
+		}
+	}
+	return names
+}
+
+func nearest(name string, known []string) string {
+	distance := func(key string) int { return levenshtein.ComputeDistance(strings.ToLower(name), strings.ToLower(key)) }
+	return slices.MinFunc(known, func(a, b string) int { return distance(a) - distance(b) })
+}
+
+func (p Parameters) get(name string) (string, bool) {
+	for _, item := range p.list {
+		if item.key.Name == name {
+			return item.text, true
+		}
+	}
+	return "", false
+}
+
+// alone returns the settings that these parameters give, and no others.
+func (p Parameters) alone() Settings { return p.put(Settings{}) }
+
+func (p Parameters) put(s Settings) Settings {
+	for _, item := range p.list {
+		_ = item.key.parse(&s, item.text) // add has seen it parse
+	}
+	return s
+}
+
+// Over puts the parameters over settings.
+func (p Parameters) Over(s Settings) (Settings, error) {
+	// A layout of the other kind is replaced, not mixed in.
+	if own := p.alone(); own.plain() {
+		s.Components = nil
+	} else if own.Components != nil {
+		s.StripeCount, s.StripeSize = Optional[int]{}, Optional[int64]{}
+	}
+	s = p.put(s)
+	if err := s.check(); err != nil {
+		return Settings{}, problem.Invalid.Errorf("%w", err)
+	}
+	return s, nil
+}
+
+// Digest is equal for equal parameters. It tells a retry from another request for the same name.
+func (p Parameters) Digest() string {
+	var lines []string
+	for _, item := range p.list {
+		lines = append(lines, fmt.Sprintf("%s=%q", item.key.Name, item.text))
+	}
+	slices.Sort(lines)
+	sum := sha256.Sum256([]byte(strings.Join(lines, "\n")))
+	return fmt.Sprintf("%x", sum[:8])
+}
+
+// Attributes returns what a node has to know of a class, for the volume's context.
+func (p Parameters) Attributes(s Settings) map[string]string {
+	attributes := map[string]string{}
+	for _, name := range []string{"bindMount", "defaultMountOptions", "mountOptions", "exaParams"} {
+		if text, found := p.get(name); found {
+			attributes[name] = text
+		}
+	}
+	if s.GID.Given {
+		attributes[keyGID] = fmt.Sprint(s.GID.Value)
+	}
+	return attributes
+}
+
+const managementSecretKey = "managementExaFs"
+
+// ManagementSource reads the controller's own source from a request's Secret. It is zero if there is none.
+func ManagementSource(secrets map[string]string) (lustre.Source, error) {
+	for name, text := range secrets {
+		if !strings.EqualFold(strings.TrimSpace(name), managementSecretKey) || strings.TrimSpace(text) == "" {
+			continue
+		}
+		source, err := lustre.ParseSource(strings.TrimSpace(text))
+		if err != nil || len(text) > MaxValueBytes {
+			// The parser's error would quote the Secret.
+			return lustre.Source{}, problem.Invalid.Errorf("%s in the Secret is not of the form NIDS:/fsname[/dir]", managementSecretKey)
+		}
+		return source, nil
+	}
+	return lustre.Source{}, nil
+}

@@ -1,0 +1,145 @@
+// Package config turns the config file and a request's parameters into typed settings.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+)
+
+// Optional is a value that may be left out, where its zero would mean something.
+type Optional[T any] struct {
+	Value T
+	Given bool
+}
+
+// Or returns the value, or a fallback if none was given.
+func (o Optional[T]) Or(fallback T) T {
+	if o.Given {
+		return o.Value
+	}
+	return fallback
+}
+
+func given[T any](value T) Optional[T] { return Optional[T]{value, true} }
+
+// Settings are a config entry, with whatever a class or a volume's attributes put over it.
+type Settings struct {
+	Entry        string // the config entry's name
+	Source       lustre.Source
+	ManagementIP lustre.NIDs
+	MountPoint   string
+	Zone         string
+	ServesV1     bool
+
+	Access
+	Projects
+	Tuning
+
+	OwnMount            bool // bindMount: "false"
+	DefaultMountOptions string
+	MountOptions        string
+	Tunables            []lustre.Tunable
+	CreateStaticDir     bool
+
+	SnapshotFolder string
+	VerifySnapshot bool
+}
+
+// Access is the owner and mode of a volume's top directory.
+type Access struct {
+	UID, GID Optional[int]
+	Mode     Optional[uint32]
+}
+
+// Permissions is the mode of a new volume: open to any pod user, unless it has an owner.
+func (a Access) Permissions() uint32 {
+	switch {
+	case a.Mode.Given:
+		return a.Mode.Value
+	case a.UID.Given || a.GID.Given:
+		return 0o770
+	}
+	return 0o777
+}
+
+// Projects says which project a volume gets.
+type Projects struct {
+	ProjectID              lustre.ProjectID // zero for one of its own
+	MinProject, MaxProject lustre.ProjectID
+	ProjectTries           int
+}
+
+// The default range lies above the UIDs and GIDs that sites reuse as project IDs,
+// and below what a tool that reads them as signed would show as negative.
+const (
+	defaultMinProject lustre.ProjectID = 1 << 24
+	defaultMaxProject lustre.ProjectID = 1<<31 - 1
+)
+
+// ProjectRange is the range of generated IDs, with both ends in it.
+func (p Projects) ProjectRange() (low, high lustre.ProjectID) {
+	low, high = cmp.Or(p.MinProject, defaultMinProject), cmp.Or(p.MaxProject, defaultMaxProject)
+	if low > high && p.MinProject == 0 {
+		low = 1
+	}
+	if low > high && p.MaxProject == 0 {
+		high = lustre.MaxProjectID
+	}
+	return low, high
+}
+
+// Tuning holds the settings that can change on a live volume.
+type Tuning struct {
+	StripeCount Optional[int]
+	StripeSize  Optional[int64]
+	Pool        Optional[string]
+	Components  []lustre.Component
+	InodeLimit  Optional[int64]
+}
+
+func (t Tuning) plain() bool { return t.StripeCount.Given || t.StripeSize.Given }
+
+// SetsLayout reports whether any part of a layout was given.
+func (t Tuning) SetsLayout() bool { return t.plain() || t.Pool.Given || t.Components != nil }
+
+// Over returns a layout with the given parts changed.
+func (t Tuning) Over(layout lustre.Layout) lustre.Layout {
+	if t.plain() {
+		layout.Components = nil
+	}
+	if t.Components != nil {
+		layout = lustre.Layout{Striping: lustre.Striping{Pool: layout.Pool}, Components: t.Components}
+	}
+	if t.StripeCount.Given {
+		layout.Count = t.StripeCount.Value
+	}
+	if t.StripeSize.Given {
+		layout.Size = t.StripeSize.Value
+	}
+	if t.Pool.Given {
+		layout.Pool = t.Pool.Value
+	}
+	return layout
+}
+
+// Options gives the mount options: the defaults, then the setting, then the PV's own.
+func (s Settings) Options(flags ...string) (lustre.Options, error) {
+	return lustre.Options{}.With(append([]string{s.DefaultMountOptions, s.MountOptions}, flags...)...)
+}
+
+// check finds what is wrong only in combination.
+func (s Settings) check() error {
+	if low, high := s.ProjectRange(); low > high {
+		return fmt.Errorf("minProjectId %d is above maxProjectId %d", low, high)
+	}
+	if s.ProjectID != 0 && s.InodeLimit.Value != 0 {
+		return fmt.Errorf("inodeLimit %d cannot hold one volume of projectId %d, which volumes share", s.InodeLimit.Value, s.ProjectID)
+	}
+	if s.plain() && s.Components != nil {
+		return errors.New("progressiveLayout cannot be given with stripeCount or stripeSize: put them in its components")
+	}
+	return nil
+}

@@ -1,0 +1,81 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+)
+
+func parseText(text string) (string, error) { return text, nil }
+
+func parseBool(text string) (bool, error) {
+	switch strings.ToLower(text) {
+	case "true", "yes", "on", "1":
+		return true, nil
+	case "false", "no", "off", "0":
+		return false, nil
+	}
+	return false, errors.New("want true or false")
+}
+
+func parseNegated(text string) (bool, error) {
+	value, err := parseBool(text)
+	return !value, err
+}
+
+func between[T int | int64 | lustre.ProjectID](low, high T) func(string) (T, error) {
+	return func(text string) (T, error) {
+		number, err := strconv.ParseInt(text, 10, 64)
+		if err != nil || number < int64(low) || number > int64(high) {
+			return 0, fmt.Errorf("want a whole number from %d to %d", low, high)
+		}
+		return T(number), nil
+	}
+}
+
+// parseMaxProject also takes the maximum of DDN's manual, which is one past the last valid ID.
+func parseMaxProject(text string) (lustre.ProjectID, error) {
+	id, err := between[lustre.ProjectID](1, math.MaxUint32)(text)
+	return min(id, lustre.MaxProjectID), err
+}
+
+func parseRetries(text string) (int, error) {
+	retries, err := between(0, 1_000_000)(text)
+	return retries + 1, err
+}
+
+// parseMode reads octal, whether or not the text says so.
+func parseMode(text string) (uint32, error) {
+	mode, err := strconv.ParseUint(strings.TrimPrefix(strings.ToLower(text), "0o"), 8, 12)
+	if err != nil {
+		return 0, errors.New("want an octal mode such as 0770 or 2775")
+	}
+	return uint32(mode), nil
+}
+
+func parseMountPoint(text string) (string, error) {
+	if !strings.HasPrefix(text, "/") || strings.ContainsAny(text, ":;") {
+		return "", errors.New("want an absolute path without ':' or ';'")
+	}
+	clean, err := lustre.CleanDir(text)
+	return "/" + clean, err
+}
+
+var labelPattern = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$`)
+
+func parseZone(text string) (string, error) {
+	if !labelPattern.MatchString(text) {
+		return "", errors.New("want the value of a node label: up to 63 letters, digits, '-', '_' or '.'")
+	}
+	return text, nil
+}
+
+func parseOptions(text string) (string, error) {
+	_, err := lustre.Options{}.With(text)
+	return text, err
+}

@@ -1,0 +1,101 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// pair is a key of a YAML mapping. Its value stays text, so that YAML's own idea of 0777 or "on" plays no part.
+type pair struct {
+	key   string
+	line  int
+	value *yaml.Node
+}
+
+func resolved(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
+		return node.Alias
+	}
+	return node
+}
+
+// pairs lists a mapping in the file's order, with merge keys carried out.
+func pairs(node *yaml.Node) ([]pair, error) {
+	node = resolved(node)
+	if node.Tag == "!!null" {
+		return nil, nil
+	}
+	if node.Kind != yaml.MappingNode {
+		return nil, fmt.Errorf("line %d: want \"key: value\" lines", node.Line)
+	}
+	// The decoder's search for repeated keys is quadratic.
+	if len(node.Content) > 4*maxEntries {
+		return nil, fmt.Errorf("line %d: %d keys are more than the limit", node.Line, len(node.Content)/2)
+	}
+	var mapping map[string]yaml.Node
+	if err := node.Decode(&mapping); err != nil {
+		return nil, err
+	}
+	var list []pair
+	seen := map[string]bool{}
+	for _, key := range slices.Sorted(maps.Keys(mapping)) {
+		value := mapping[key]
+		p := pair{strings.TrimSpace(key), value.Line, resolved(&value)}
+		if seen[p.key] {
+			return nil, fmt.Errorf("line %d: %q is given twice", p.line, p.key)
+		}
+		seen[p.key] = true
+		list = append(list, p)
+	}
+	slices.SortStableFunc(list, func(a, b pair) int { return a.line - b.line })
+	return list, nil
+}
+
+// flatten reads "kms: {key: k}" as "kms.key: k".
+func flatten(list []pair) []pair {
+	var flat []pair
+	for _, p := range list {
+		inner, err := pairs(p.value)
+		if !strings.EqualFold(p.key, "kms") || err != nil {
+			flat = append(flat, p)
+			continue
+		}
+		for _, q := range inner {
+			flat = append(flat, pair{p.key + "." + q.key, q.line, q.value})
+		}
+	}
+	return flat
+}
+
+// text gives a scalar as it was typed, and a list of them with commas between.
+func (p pair) text() (string, error) {
+	items := []*yaml.Node{p.value}
+	if p.value.Kind == yaml.SequenceNode {
+		items = p.value.Content
+	}
+	var texts []string
+	for _, item := range items {
+		if item = resolved(item); item.Kind != yaml.ScalarNode {
+			return "", fmt.Errorf("%s holds further keys where a value belongs: check the indentation", p.key)
+		}
+		if item.Tag != "!!null" {
+			texts = append(texts, item.Value)
+		}
+	}
+	return strings.Join(texts, ","), nil
+}
+
+func (p pair) flag() (value bool, err error) {
+	text, err := p.text()
+	if text = strings.TrimSpace(text); err == nil && text != "" {
+		value, err = parseBool(text)
+	}
+	if err != nil {
+		return false, fmt.Errorf("line %d: %s %q: %w", p.line, p.key, text, err)
+	}
+	return value, nil
+}
