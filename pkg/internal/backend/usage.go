@@ -1,0 +1,78 @@
+package backend
+
+import (
+	"context"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/dir"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/tree"
+)
+
+// Usage is how full a directory is.
+type Usage struct {
+	Bytes, Inodes Gauge
+	// Limits tells which totals are quotas. The others are the file system's.
+	Limits lustre.Limits
+}
+
+// Gauge is a used and a free amount of a total.
+type Gauge struct{ Total, Used, Free int64 }
+
+// against returns the same use, measured against a limit. Zero is no limit.
+func (g Gauge) against(limit int64) Gauge {
+	if limit <= 0 {
+		return g
+	}
+	return Gauge{Total: limit, Used: g.Used, Free: max(limit-g.Used, 0)}
+}
+
+// Space is what df shows in a directory.
+func Space(d dir.Dir) (Usage, error) {
+	var stat unix.Statfs_t
+	if err := unix.Fstatfs(d.FD(), &stat); err != nil {
+		return Usage{}, fmt.Errorf("statfs %s: %w", d.Name(), err)
+	}
+	return Usage{
+		Bytes:  Gauge{int64(stat.Blocks) * stat.Bsize, int64(stat.Blocks-stat.Bfree) * stat.Bsize, int64(stat.Bavail) * stat.Bsize},
+		Inodes: Gauge{int64(stat.Files), int64(stat.Files - stat.Ffree), int64(stat.Ffree)},
+	}, nil
+}
+
+// ErrUncounted says that a quota's figure would be too low.
+var ErrUncounted = problem.Unavailable.Errorf("a server did not answer the quota query, so the usage is unknown: check the OSTs and MDTs")
+
+// UsageOf measures an opened directory: from its project on Lustre,
+// and on local: by walking it, against the recorded limits.
+func UsageOf(ctx context.Context, fs lustre.Filesystem, d dir.Dir, recorded lustre.Limits) (Usage, error) {
+	usage, err := Space(d)
+	if err != nil {
+		return Usage{}, err
+	}
+	if fs.Local() {
+		used, err := tree.Measure(ctx, d.File)
+		usage.Bytes.Used, usage.Inodes.Used = used.Bytes, used.Inodes
+		return usage.against(recorded), err
+	}
+	project, err := lustre.GetProject(d.File)
+	if err != nil || project.ID == 0 {
+		return usage, err
+	}
+	quota, err := lustre.GetQuota(d.File, project.ID)
+	if err != nil {
+		return Usage{}, err
+	}
+	if !quota.BytesCounted || !quota.InodesCounted {
+		return Usage{}, ErrUncounted
+	}
+	usage.Bytes.Used, usage.Inodes.Used = quota.UsedBytes, quota.UsedInodes
+	return usage.against(quota.Limits), nil
+}
+
+// against returns the same use, measured against limits.
+func (u Usage) against(limits lustre.Limits) Usage {
+	return Usage{u.Bytes.against(limits.Bytes), u.Inodes.against(limits.Inodes), limits}
+}

@@ -1,0 +1,117 @@
+package inflight
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+)
+
+type flightKey struct{}
+
+// Lengthen, called from inside work, says that it will rightly outlast its callers. It no longer counts as
+// stuck, callers who leave are told its progress, and it waits its turn among the file system's long calls.
+func Lengthen(ctx context.Context, progress func() string) error {
+	f, ok := ctx.Value(flightKey{}).(*flight)
+	if !ok {
+		return nil
+	}
+	f.group.mu.Lock()
+	f.progress = progress
+	f.setStuck(false)
+	f.group.mu.Unlock()
+	f.release()
+	return f.take(ctx, f.lane.long)
+}
+
+func (f *flight) take(ctx context.Context, slots chan struct{}) error {
+	if f.Filesystem == "" {
+		return nil
+	}
+	select {
+	case slots <- struct{}{}:
+		f.slot = slots
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (f *flight) release() {
+	if f.slot != nil {
+		<-f.slot
+		f.slot = nil
+	}
+}
+
+func (f *flight) run(ctx context.Context, work func(context.Context) (any, error)) {
+	g := f.group
+	err := f.take(ctx, f.lane.short)
+	g.mu.Lock()
+	f.started = true
+	err = cmp.Or(err, ctx.Err())
+	g.mu.Unlock()
+	if err == nil {
+		f.value, err = work(ctx)
+	}
+	if err != nil && ctx.Err() != nil {
+		err = problem.Busy.Errorf("the operation on %s was called off: %w", f.Key, err)
+	}
+	f.cancel()
+	f.release()
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	f.err, f.finished = err, true
+	f.setStuck(false)
+	close(f.done)
+	if err == nil || f.progress == nil || f.waiters > 0 {
+		f.forget()
+		return
+	}
+	// Long work that fails between two retries would otherwise start again, and nobody would learn why.
+	time.AfterFunc(keepFailure, func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		f.forget()
+	})
+}
+
+// leave returns nil if the work has finished, and otherwise tells why it has not.
+func (f *flight) leave() error {
+	f.group.mu.Lock()
+	defer f.group.mu.Unlock()
+	f.waiters--
+	switch {
+	case f.finished:
+		f.forget()
+		return nil
+	case f.progress != nil:
+		return problem.Busy.Errorf("%s; it goes on, after %s", f.progress(), f.age())
+	case f.started:
+		f.setStuck(true)
+	case f.waiters == 0:
+		f.cancel()
+		f.forget()
+	}
+	return problem.Late.Errorf("%s has not answered for %s: check that this node reaches its MGS and servers; a retry joins the waiting call",
+		cmp.Or(f.Filesystem, f.Key), f.age())
+}
+
+func (f *flight) setStuck(stuck bool) {
+	if stuck && !f.stuck {
+		f.lane.stuck++
+	} else if !stuck && f.stuck {
+		f.lane.stuck--
+	}
+	f.stuck = stuck
+}
+
+func (f *flight) forget() {
+	if f.group.flights[f.Key] == f {
+		delete(f.group.flights, f.Key)
+	}
+}
+
+func (f *flight) age() time.Duration { return time.Since(f.began).Round(100 * time.Millisecond) }
