@@ -1,0 +1,128 @@
+package volume
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+
+	"k8s.io/klog/v2"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/dir"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+)
+
+// attempt is one try at making a volume or a snapshot. The directory is built at its final
+// name, since Lustre will not rename one into an exaFS that has a project of its own.
+type attempt struct {
+	shelf
+	record Record
+	ticket ticket
+	dir    dir.Dir
+}
+
+// reserve locks a name and clears it of dead attempts. If another controller was quicker, it returns that record.
+func (s shelf) reserve(ctx context.Context, name string) (record Record, found bool, err error) {
+	if err := s.root.lock(ctx, s.nameLock(name)); err != nil {
+		return Record{}, false, err
+	}
+	if taken, err := s.data.Has(name); !taken {
+		return Record{}, false, err
+	}
+	if record, found, err = s.get(name); found || err != nil {
+		return record, found, err
+	}
+	holders, err := s.holders(name)
+	if err != nil {
+		return Record{}, false, err
+	}
+	for _, t := range holders {
+		if err := s.vacate(&t, name); errors.Is(err, errTombstone) {
+			return Record{}, false, problem.Busy.Errorf("an earlier %s named %s is still being purged", s.kind, name)
+		} else if dir.IgnoreMissing(err) != nil {
+			return Record{}, false, err
+		}
+	}
+	if taken, err := s.data.Has(name); !taken {
+		return Record{}, false, err
+	}
+	return Record{}, false, problem.Exists.Errorf("%s/%s exists and is not a %s of this driver, so it is left alone", s.data.Name(), name, s.kind)
+}
+
+// begin writes the ticket and then makes the directory, so that nothing exists that no ticket knows of.
+func (s shelf) begin(record Record) (*attempt, error) {
+	record.Format, record.Token = format, newToken()
+	a := &attempt{shelf: s, record: record, ticket: ticket{stage: working, token: record.Token}}
+	if err := store(s.records, a.ticket.String(), record); err != nil {
+		return nil, err
+	}
+	err := s.data.Mkdir(record.dirName(), 0o700)
+	if errors.Is(err, fs.ErrExist) {
+		return nil, errors.Join(problem.Busy.Errorf("%w: someone else has just made it", err), s.records.Unlink(a.ticket.String()))
+	}
+	if err == nil {
+		a.dir, err = s.data.Open(record.dirName())
+	}
+	if err != nil {
+		a.abandon()
+		return nil, err
+	}
+	return a, nil
+}
+
+// willFill ties the ticket to the directory, so that it may be purged with what is then put in it.
+func (a *attempt) willFill() error {
+	stat, err := a.dir.Lstat("")
+	if err == nil {
+		err = a.advance(&a.ticket, working, stat.Ino)
+	}
+	if err != nil {
+		return explainRevoked(err)
+	}
+	return a.records.Flush()
+}
+
+// finish commits the attempt if err is nil, and otherwise hands it to the trash.
+func (a *attempt) finish(err error) (Record, error) {
+	defer a.dir.Close()
+	if err == nil {
+		err = a.dir.Sync()
+	}
+	if err == nil {
+		err = explainRevoked(a.records.Rename(a.ticket.String(), a.records, a.record.dirName()))
+	}
+	if err != nil {
+		a.abandon()
+		return Record{}, err
+	}
+	if err := a.records.Flush(); err != nil {
+		// Not a final answer, which would leak what is now committed.
+		return Record{}, problem.Unavailable.Errorf("%w", err)
+	}
+	return a.record, nil
+}
+
+func explainRevoked(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return problem.Busy.Errorf("another controller took over this attempt, as happens after an eviction")
+	}
+	return err
+}
+
+// abandon does what it can at once. The keeper does the rest.
+func (a *attempt) abandon() {
+	if err := a.vacate(&a.ticket, a.record.dirName()); dir.IgnoreMissing(err) != nil {
+		klog.ErrorS(err, "A failed attempt will be cleaned up later", "name", a.record.Name)
+	}
+}
+
+// withdraw undoes an attempt that has set no limit, and so has no project to free.
+func (a *attempt) withdraw() error {
+	defer a.dir.Close()
+	if err := a.vacate(&a.ticket, a.record.dirName()); err != nil {
+		return explainRevoked(err)
+	}
+	if err := a.root.Untag(a.record.Project, a.record.Token); err != nil {
+		return err
+	}
+	return dir.IgnoreMissing(a.records.Unlink(a.ticket.String()))
+}
