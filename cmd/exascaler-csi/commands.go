@@ -1,0 +1,102 @@
+package main
+
+import (
+	"context"
+	"time"
+
+	"github.com/spf13/cobra"
+	"k8s.io/klog/v2"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/check"
+	"github.com/exascaler-csi/exascaler-csi/pkg/driver"
+	"github.com/exascaler-csi/exascaler-csi/pkg/inventory"
+	"github.com/exascaler-csi/exascaler-csi/pkg/sandbox"
+)
+
+// silenceDriver keeps the embedded driver's log out of a command's own output.
+func silenceDriver() { klog.SetLogger(klog.Logger{}) }
+
+func checkCommand() *cobra.Command {
+	var options check.Options
+	var verbose bool
+	cmd := &cobra.Command{
+		Use:   "check",
+		Short: "Take a volume through its life, and find out what the file system allows",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if options.Scratch, err = sandbox.Enter(); err != nil {
+				return err
+			}
+			if !verbose {
+				silenceDriver()
+			}
+			return check.Run(cmd.Context(), cmd.OutOrStdout(), options)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&options.Config, "config", "", "the config file or its directory (default: a temporary local: directory)")
+	flags.StringVar(&options.Entry, "entry", "", "check only this config entry")
+	flags.BoolVar(&options.Strict, "strict", false, "fail on warnings too")
+	flags.DurationVar(&options.Timeout, "timeout", check.DefaultTimeout, "how long each step may take")
+	flags.BoolVar(&verbose, "verbose", false, "show the driver's log")
+	return cmd
+}
+
+func volumesCommand() *cobra.Command {
+	var options inventory.Options
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "volumes",
+		Short: "List the volumes, snapshots and trash on the file systems",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if options.Scratch, err = sandbox.Enter(); err != nil {
+				return err
+			}
+			silenceDriver()
+			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
+			defer cancel()
+			return inventory.Print(ctx, cmd.OutOrStdout(), options)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&options.Config, "config", driver.DefaultConfig, "the config file or its directory")
+	flags.StringVarP(&options.Output, "output", "o", "table", "table or json")
+	flags.DurationVar(&timeout, "timeout", 30*time.Minute, "how long the listing may take")
+	return cmd
+}
+
+func preflightCommand() *cobra.Command {
+	var options driver.PreflightOptions
+	cmd := &cobra.Command{
+		Use:   "preflight",
+		Short: "List what in a cluster would stop working if this driver replaced DDN's",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return driver.Preflight(cmd.Context(), cmd.OutOrStdout(), options)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&options.Kubeconfig, "kubeconfig", "", "the kubeconfig file, as for kubectl")
+	flags.StringVar(&options.Context, "context", "", "the kubeconfig context")
+	flags.StringVarP(&options.Namespace, "namespace", "n", "", "the config Secret's namespace (default: the context's, then openshift-kmm)")
+	flags.StringVar(&options.Config, "config", "", "read this config file instead of the Secret")
+	flags.StringVar(&options.Name, "drivername", driver.DefaultName, "the name of the CSIDriver")
+	return cmd
+}
+
+func probeCommand() *cobra.Command {
+	var endpoint string
+	cmd := &cobra.Command{
+		Use:   "probe",
+		Short: "Exit with 0 if a driver answers on its socket",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx, cancel := context.WithTimeout(cmd.Context(), 10*time.Second)
+			defer cancel()
+			return driver.Probe(ctx, endpoint)
+		},
+	}
+	cmd.Flags().StringVar(&endpoint, "endpoint", driver.DefaultEndpoint, "the driver's socket")
+	return cmd
+}

@@ -1,0 +1,54 @@
+// Command exascaler-csi is a CSI driver for Lustre and EXAScaler.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"k8s.io/klog/v2"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/driver"
+)
+
+var version = "unknown" // set by the Makefile
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	err := rootCommand().ExecuteContext(ctx)
+	stop()
+	klog.Flush()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "exascaler-csi:", err)
+		os.Exit(1)
+	}
+}
+
+func rootCommand() *cobra.Command {
+	options := driver.Options{Version: version}
+	root := &cobra.Command{
+		Use:   "exascaler-csi",
+		Short: "A CSI driver for Lustre and EXAScaler",
+		Args:  cobra.NoArgs, Version: version, SilenceUsage: true, SilenceErrors: true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		RunE:              func(cmd *cobra.Command, _ []string) error { return driver.Run(cmd.Context(), options) },
+	}
+	flags := root.Flags()
+	flags.StringVar(&options.NodeID, "nodeid", "", "this node's name in Kubernetes (default: the host's name)")
+	flags.StringVar(&options.Endpoint, "endpoint", driver.DefaultEndpoint, "the socket to serve CSI on")
+	flags.StringVar(&options.Role, "role", driver.RoleAll, "controller, node or all")
+	flags.StringVar(&options.Config, "config", driver.DefaultConfig, "the config file, or the directory that holds it")
+	flags.StringVar(&options.StateDir, "state-dir", driver.DefaultStateDir, "where client mounts go")
+	flags.StringVar(&options.Name, "drivername", driver.DefaultName, "the name of the CSIDriver")
+	flags.StringVar(&options.HTTPEndpoint, "http-endpoint", "", "[host]:port to serve /metrics on")
+	flags.StringVar(&options.SELinuxContext, "selinux-context", "", "the SELinux label of a node's Lustre mounts, unless their options give one")
+	logFlags := flag.NewFlagSet("klog", flag.ContinueOnError)
+	klog.InitFlags(logFlags)
+	flags.AddGoFlagSet(logFlags)
+	root.AddCommand(checkCommand(), volumesCommand(), preflightCommand(), probeCommand())
+	return root
+}

@@ -1,0 +1,120 @@
+// Package check is the self-test. It takes a volume through its life as a gRPC client of the driver,
+// and finds out by experiment what a site's servers allow, since no query tells.
+package check
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+)
+
+// DefaultTimeout outlasts Lustre's own attempt to reach an MGS, so that its verdict is seen.
+const DefaultTimeout = 4 * time.Minute
+
+// Options say what to check.
+type Options struct {
+	// Config is a config file or its directory. Without one, a temporary local: directory is checked.
+	Config string
+	// Entry limits the check to one config entry.
+	Entry string
+	// Strict makes warnings fail.
+	Strict bool
+	// Timeout bounds each step.
+	Timeout time.Duration
+	// Scratch is a directory from sandbox.Enter.
+	Scratch string
+}
+
+// Run prints each step and finding, and returns an error if any failed.
+func Run(ctx context.Context, out io.Writer, options Options) error {
+	entries, err := options.entries()
+	if err != nil {
+		return err
+	}
+	r := &report{out: out, timeout: cmp.Or(options.Timeout, DefaultTimeout)}
+	for _, entry := range entries {
+		scratch, err := os.MkdirTemp(options.Scratch, "")
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(out, "Checking entry %q, %s\n", entry.Entry, entry.Source)
+		r.hung = false
+		checkEntry(ctx, r, entry, scratch)
+	}
+	fmt.Fprintf(out, "Steps: %d ok, %d warned, %d failed\n", r.passed, r.warned, r.failed)
+	if r.failed > 0 || options.Strict && r.warned > 0 {
+		return errors.New("the check failed")
+	}
+	return ctx.Err()
+}
+
+func (o Options) entries() ([]config.Settings, error) {
+	if o.Scratch == "" {
+		return nil, errors.New("the check needs a scratch directory")
+	}
+	if o.Config == "" && o.Entry == "" {
+		source, err := lustre.ParseSource("local:" + filepath.Join(o.Scratch, "data"))
+		return []config.Settings{{Entry: "demo", Source: source}}, err
+	}
+	store, err := config.Load(o.Config)
+	if err != nil {
+		return nil, err
+	}
+	if o.Entry == "" {
+		return store.Current().Entries, nil
+	}
+	entry, found := store.Current().Entry(o.Entry)
+	if !found {
+		return nil, fmt.Errorf("--entry %q: the config has no such entry", o.Entry)
+	}
+	return []config.Settings{entry}, nil
+}
+
+func checkEntry(ctx context.Context, r *report, entry config.Settings, scratch string) {
+	// Cleaning up goes on after an interrupt.
+	always := context.WithoutCancel(ctx)
+	s := &site{entry: entry, scratch: scratch}
+	if !entry.Source.Local() && !r.step(ctx, "the Lustre modules are loaded", modulesLoaded) {
+		return
+	}
+	if !r.step(ctx, "the file system mounts", s.mount) {
+		return
+	}
+	defer r.step(always, "nothing is left behind", s.clean)
+	if !r.step(ctx, "root is not squashed", s.makeDirectory) {
+		return
+	}
+	t := &trial{site: s}
+	if !r.step(ctx, "start the driver", t.start) {
+		return
+	}
+	defer t.stop()
+	if !r.step(ctx, "create a volume", t.create) {
+		return
+	}
+	defer r.step(always, "purge it and free its project", t.awaitPurge)
+	defer r.step(always, "delete it", t.delete)
+	defer r.step(always, "unmount it", t.unmount)
+	if !r.step(ctx, "mount it", t.mount) || !r.step(ctx, "write to it", t.write) || !r.step(ctx, "read from a second mount", t.read) {
+		return
+	}
+	r.step(ctx, "locks hold between mounts", t.locksHold)
+	if entry.Source.Local() {
+		r.note("local: records sizes and does not enforce them, so quotas are not tried")
+	} else {
+		r.step(ctx, "a UID unknown to the MDS can write", t.strangerWrites)
+		r.step(ctx, "group 0 cannot leave the project", t.groupZeroStays)
+		if r.step(ctx, "the quota stops a user", t.quotaStopsUser) {
+			r.step(ctx, "the quota stops root", t.quotaStopsRoot)
+		}
+	}
+	r.step(ctx, "expand it", t.expand)
+}

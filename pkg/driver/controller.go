@@ -1,0 +1,162 @@
+package driver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"k8s.io/klog/v2"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/volume"
+)
+
+type controllerServer struct {
+	csi.UnimplementedControllerServer
+	*driver
+}
+
+func (controllerServer) ControllerGetCapabilities(context.Context, *csi.ControllerGetCapabilitiesRequest) (*csi.ControllerGetCapabilitiesResponse, error) {
+	response := &csi.ControllerGetCapabilitiesResponse{}
+	for _, kind := range []csi.ControllerServiceCapability_RPC_Type{
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME,
+		csi.ControllerServiceCapability_RPC_LIST_VOLUMES,
+		csi.ControllerServiceCapability_RPC_GET_VOLUME,
+		csi.ControllerServiceCapability_RPC_GET_CAPACITY,
+		csi.ControllerServiceCapability_RPC_EXPAND_VOLUME,
+		csi.ControllerServiceCapability_RPC_MODIFY_VOLUME,
+		csi.ControllerServiceCapability_RPC_CLONE_VOLUME,
+		csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT,
+		csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS,
+		csi.ControllerServiceCapability_RPC_GET_SNAPSHOT,
+		csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER,
+		csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH,
+		csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH,
+	} {
+		rpc := &csi.ControllerServiceCapability_Rpc{Rpc: &csi.ControllerServiceCapability_RPC{Type: kind}}
+		response.Capabilities = append(response.Capabilities, &csi.ControllerServiceCapability{Type: rpc})
+	}
+	return response, nil
+}
+
+func (s controllerServer) DeleteVolume(ctx context.Context, req *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
+	ref, err := s.volumeRef(req.GetVolumeId(), req.GetSecrets())
+	if errors.Is(err, errForeign) {
+		klog.Warningf("Deleting nothing: %v", err)
+		return &csi.DeleteVolumeResponse{}, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return &csi.DeleteVolumeResponse{}, s.volumes.Delete(ctx, ref)
+}
+
+func (s controllerServer) ControllerExpandVolume(ctx context.Context, req *csi.ControllerExpandVolumeRequest) (*csi.ControllerExpandVolumeResponse, error) {
+	size, err := sizeRange(req.GetCapacityRange())
+	if size == (volume.Range{}) {
+		err = problem.Invalid.Errorf("capacity_range is required")
+	}
+	if capability := req.GetVolumeCapability(); err == nil && capability != nil {
+		err = checkCapability(capability)
+	}
+	if err := cmp.Or(required("volume_id", req.GetVolumeId()), err); err != nil {
+		return nil, err
+	}
+	ref, err := s.volumeRef(req.GetVolumeId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	record, err := s.volumes.Expand(ctx, ref, size)
+	return &csi.ControllerExpandVolumeResponse{CapacityBytes: record.Limits.Bytes}, err
+}
+
+func (s controllerServer) ControllerModifyVolume(ctx context.Context, req *csi.ControllerModifyVolumeRequest) (*csi.ControllerModifyVolumeResponse, error) {
+	ref, err := s.volumeRef(req.GetVolumeId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	mutable, err := config.ParseParameters(req.GetMutableParameters(), config.InAttributesClass)
+	if err != nil {
+		return nil, err
+	}
+	settings, err := mutable.Over(config.Settings{})
+	if err != nil {
+		return nil, err
+	}
+	if settings.SetsLayout() || settings.InodeLimit.Given {
+		err = s.volumes.Modify(ctx, ref, settings.Tuning)
+	} else {
+		_, err = s.volumes.Get(ctx, ref)
+	}
+	return &csi.ControllerModifyVolumeResponse{}, err
+}
+
+func (s controllerServer) ValidateVolumeCapabilities(ctx context.Context, req *csi.ValidateVolumeCapabilitiesRequest) (*csi.ValidateVolumeCapabilitiesResponse, error) {
+	if len(req.GetVolumeCapabilities()) == 0 {
+		return nil, checkCapabilities()
+	}
+	ref, err := s.volumeRef(req.GetVolumeId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	if _, err := s.volumes.Get(ctx, ref); err != nil {
+		return nil, err
+	}
+	_, classErr := config.ParseParameters(req.GetParameters(), config.InClass)
+	_, mutableErr := config.ParseParameters(req.GetMutableParameters(), config.InAttributesClass)
+	_, attributesErr := config.ParseParameters(req.GetVolumeContext(), config.InAttributes)
+	if err := errors.Join(checkCapabilities(req.GetVolumeCapabilities()...), classErr, mutableErr, attributesErr); err != nil {
+		return &csi.ValidateVolumeCapabilitiesResponse{Message: toStatus(err).Message()}, nil
+	}
+	return &csi.ValidateVolumeCapabilitiesResponse{Confirmed: &csi.ValidateVolumeCapabilitiesResponse_Confirmed{
+		VolumeContext: req.GetVolumeContext(), VolumeCapabilities: req.GetVolumeCapabilities(),
+		Parameters: req.GetParameters(), MutableParameters: req.GetMutableParameters(),
+	}}, nil
+}
+
+func (s controllerServer) ControllerGetVolume(ctx context.Context, req *csi.ControllerGetVolumeRequest) (*csi.ControllerGetVolumeResponse, error) {
+	ref, err := s.volumeRef(req.GetVolumeId(), nil)
+	if err != nil {
+		return nil, err
+	}
+	record, err := s.volumes.Get(ctx, ref)
+	record.ID = req.GetVolumeId()
+	return &csi.ControllerGetVolumeResponse{Volume: csiVolume(record), Status: &csi.ControllerGetVolumeResponse_VolumeStatus{}}, err
+}
+
+func (s controllerServer) ListVolumes(ctx context.Context, req *csi.ListVolumesRequest) (*csi.ListVolumesResponse, error) {
+	records, next, err := s.volumes.Volumes(ctx, volume.Page{Token: req.GetStartingToken(), Size: int(req.GetMaxEntries())})
+	response := &csi.ListVolumesResponse{NextToken: next}
+	for _, record := range records {
+		response.Entries = append(response.Entries, &csi.ListVolumesResponse_Entry{Volume: csiVolume(record)})
+	}
+	return response, err
+}
+
+func (s controllerServer) GetCapacity(ctx context.Context, req *csi.GetCapacityRequest) (*csi.GetCapacityResponse, error) {
+	class, err := config.ParseParameters(req.GetParameters(), config.InClass)
+	if err != nil {
+		return nil, err
+	}
+	for _, capability := range req.GetVolumeCapabilities() {
+		// The provisioner asks with no access mode.
+		if capability.GetBlock() != nil {
+			return &csi.GetCapacityResponse{}, nil
+		}
+	}
+	current := s.config.Current()
+	settings, err := current.ForClass(class, zonesOf(&csi.TopologyRequirement{Requisite: []*csi.Topology{req.GetAccessibleTopology()}}))
+	if problem.Of(err) == problem.Exhausted {
+		return &csi.GetCapacityResponse{}, nil // the class has no storage in that zone
+	} else if err != nil {
+		return nil, err
+	}
+	site, err := current.Site(settings, lustre.Source{})
+	if err != nil {
+		return nil, err
+	}
+	free, err := s.volumes.Capacity(ctx, site)
+	return &csi.GetCapacityResponse{AvailableCapacity: free}, err
+}

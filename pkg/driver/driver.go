@@ -1,0 +1,187 @@
+// Package driver serves CSI. It checks each request, calls down, and maps errors to gRPC codes.
+package driver
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"regexp"
+	"sync"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"k8s.io/klog/v2"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/inflight"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/kube"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/publish"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/volume"
+)
+
+// The defaults of Options.
+const (
+	DefaultName     = "exa.csi.ddn.com"
+	DefaultEndpoint = "unix:///csi/csi.sock"
+	DefaultConfig   = "/config"
+	// DefaultStateDir is outside kubelet's directory, so that wiping that never reaches a whole file system.
+	DefaultStateDir = "/run/exascaler-csi"
+)
+
+// The roles.
+const (
+	RoleController = "controller"
+	RoleNode       = "node"
+	RoleAll        = "all"
+)
+
+// Each step of stopping is bounded, as work on a dead file system never ends. Together they fit a pod's grace period.
+const stopPatience = 5 * time.Second
+
+const maxRequestBytes = 1 << 20
+
+// Options configure a driver. An empty field takes its default.
+type Options struct {
+	Name, Version string
+	Role          string
+	NodeID        string // by default the host's name
+	Endpoint      string
+	Config        string // a file, or the directory that holds it
+	StateDir      string
+	HTTPEndpoint  string // where to serve metrics; by default nowhere
+	// SELinuxContext labels a node's Lustre mounts, unless their options give a context.
+	SELinuxContext string
+	// Standalone keeps the driver from using the Kubernetes API, even in a pod.
+	Standalone bool
+}
+
+var namePattern = regexp.MustCompile(`^[A-Za-z0-9]([A-Za-z0-9.-]{0,61}[A-Za-z0-9])?$`)
+
+func (o Options) complete() (Options, error) {
+	host, _ := os.Hostname() // without one, NodeGetInfo is refused by kubelet, which says so
+	o.Name, o.Version, o.Role = cmp.Or(o.Name, DefaultName), cmp.Or(o.Version, "unknown"), cmp.Or(o.Role, RoleAll)
+	o.NodeID, o.Endpoint = cmp.Or(o.NodeID, host), cmp.Or(o.Endpoint, DefaultEndpoint)
+	o.Config, o.StateDir = cmp.Or(o.Config, DefaultConfig), cmp.Or(o.StateDir, DefaultStateDir)
+	if o.Role != RoleController && o.Role != RoleNode && o.Role != RoleAll {
+		return o, fmt.Errorf("--role %q: want controller, node or all", o.Role)
+	}
+	if !namePattern.MatchString(o.Name) {
+		return o, fmt.Errorf("--drivername %q: want up to 63 letters, digits, '-' or '.'", o.Name)
+	}
+	if label, err := (lustre.Options{}).With(o.contextOption()); err != nil || len(label.Client) > 1 {
+		return o, fmt.Errorf("--selinux-context %q: want user:role:type:level, without quotes", o.SELinuxContext)
+	}
+	return o, nil
+}
+
+func (o Options) contextOption() string {
+	if o.SELinuxContext == "" {
+		return ""
+	}
+	return `context="` + o.SELinuxContext + `"`
+}
+
+// driver is what the three services share.
+type driver struct {
+	Options
+	config  *config.Store
+	pool    *backend.Pool
+	calls   *inflight.Group
+	volumes *volume.Controller
+	mounts  *publish.Node
+	api     *kube.Client // nil without Kubernetes
+}
+
+func newDriver(options Options) (*driver, error) {
+	options, err := options.complete()
+	if err != nil {
+		return nil, err
+	}
+	d := &driver{Options: options, calls: inflight.NewGroup()}
+	if d.config, err = config.Load(d.Config); err != nil {
+		return nil, err
+	}
+	if d.pool, err = backend.NewPool(d.StateDir); err != nil {
+		return nil, err
+	}
+	d.volumes, d.mounts = volume.NewController(d.config, d.pool, d.calls), publish.NewNode(d.pool, d.calls)
+	if !d.Standalone {
+		if d.api, err = kube.InCluster(); err != nil {
+			klog.ErrorS(err, "Running without the Kubernetes API, and so without zones or PVC metrics")
+		}
+	}
+	return d, nil
+}
+
+// Run serves until ctx ends. Pods keep their mounts when it returns.
+func Run(ctx context.Context, options Options) error {
+	d, err := newDriver(options)
+	if err != nil {
+		return err
+	}
+	listener, err := listen(d.Endpoint)
+	if err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	metrics := newMetrics(d)
+	if err := metrics.serve(ctx, d.HTTPEndpoint); err != nil {
+		listener.Close()
+		return err
+	}
+	server := grpc.NewServer(grpc.UnaryInterceptor(metrics.intercept), grpc.MaxRecvMsgSize(maxRequestBytes))
+	csi.RegisterIdentityServer(server, identityServer{driver: d})
+	var background sync.WaitGroup
+	if d.Role != RoleNode {
+		csi.RegisterControllerServer(server, controllerServer{driver: d})
+		d.volumes.Start(ctx)
+		background.Go(d.volumes.Wait)
+	}
+	if d.Role != RoleController {
+		csi.RegisterNodeServer(server, nodeServer{driver: d})
+	}
+	background.Go(func() { d.pool.Run(ctx) })
+	background.Go(func() { d.config.Watch(ctx, d.volumes.Refresh) })
+
+	klog.InfoS("Serving", "driver", d.Name, "version", d.Version, "role", d.Role, "endpoint", listener.Addr())
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(listener) }()
+	select {
+	case err = <-failed:
+	case <-ctx.Done():
+	}
+	stop()
+	d.stop(server, &background)
+	return err
+}
+
+func (d *driver) stop(server *grpc.Server, background *sync.WaitGroup) {
+	// Calls get a moment to finish. Copies are called off, and their callers are told to retry.
+	finish := time.AfterFunc(stopPatience/2, d.calls.Close)
+	defer finish.Stop()
+	bounded(server.GracefulStop)
+	bounded(func() {
+		d.calls.Close()
+		background.Wait()
+	})
+	bounded(func() { d.pool.Release(0) })
+	klog.InfoS("Stopped")
+}
+
+// bounded runs something that may hang, and gives up on it.
+func bounded(step func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		step()
+	}()
+	select {
+	case <-done:
+	case <-time.After(stopPatience):
+	}
+}

@@ -1,0 +1,145 @@
+package driver
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/publish"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/volume"
+)
+
+const (
+	// healthPatience is how long a server may take before it counts as unreachable.
+	healthPatience = 20 * time.Second
+	parallelChecks = 8
+)
+
+func csiHealth(id string, conditions []backend.Condition) *csi.VolumeHealth {
+	health := &csi.VolumeHealth{VolumeId: id}
+	for _, c := range conditions {
+		entry := &csi.VolumeHealth_VolumeHealthEntry{Status: csi.VolumeHealthErrorType_DEGRADED, Reason: c.Reason, Message: clip(c.Message)}
+		if c.Unusable {
+			entry.Status = csi.VolumeHealthErrorType_INACCESSIBLE
+		}
+		health.HealthStatuses = append(health.HealthStatuses, entry)
+	}
+	return health
+}
+
+func (s controllerServer) ControllerGetVolumeHealth(ctx context.Context, req *csi.ControllerGetVolumeHealthRequest) (*csi.ControllerGetVolumeHealthResponse, error) {
+	ref, err := s.volumeRef(req.GetVolumeId(), req.GetSecrets())
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, healthPatience)
+	defer cancel()
+	conditions, err := s.volumes.Health(ctx, ref)
+	return &csi.ControllerGetVolumeHealthResponse{VolumeHealth: csiHealth(ref.ID, conditions)}, err
+}
+
+// ControllerListVolumeHealth lists the volumes that have something wrong.
+func (s controllerServer) ControllerListVolumeHealth(ctx context.Context, req *csi.ControllerListVolumeHealthRequest) (*csi.ControllerListVolumeHealthResponse, error) {
+	records, next, err := s.volumes.Volumes(ctx, volume.Page{Token: req.GetStartingToken(), Size: int(req.GetMaxEntries())})
+	if err != nil {
+		return nil, err
+	}
+	entries := make([]*csi.VolumeHealth, len(records))
+	var checks errgroup.Group
+	checks.SetLimit(parallelChecks)
+	for i, record := range records {
+		checks.Go(func() error {
+			one, err := s.ControllerGetVolumeHealth(ctx, &csi.ControllerGetVolumeHealthRequest{VolumeId: record.ID, Secrets: req.GetSecrets()})
+			if entries[i] = one.GetVolumeHealth(); problem.Of(err) == problem.NotFound {
+				return nil // deleted meanwhile
+			}
+			return err
+		})
+	}
+	err = checks.Wait()
+	entries = slices.DeleteFunc(entries, func(health *csi.VolumeHealth) bool { return len(health.GetHealthStatuses()) == 0 })
+	return &csi.ControllerListVolumeHealthResponse{Entries: entries, NextToken: next}, err
+}
+
+func (s nodeServer) NodeGetVolumeHealth(ctx context.Context, req *csi.NodeGetVolumeHealthRequest) (*csi.NodeGetVolumeHealthResponse, error) {
+	location, err := s.locateOnNode(req.GetVolumeId(), nil)
+	if err != nil {
+		return nil, err
+	}
+	options, err := s.mountOptions(location.Settings, nil)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, healthPatience)
+	defer cancel()
+	mounted := publish.Mounted{Filesystem: location.Source.Filesystem, Path: req.GetVolumePublishPath()}
+	var conditions []backend.Condition
+	switch mounted.Recorded, err = s.recordedLimits(ctx, req.GetVolumeId(), location); {
+	case err != nil:
+		conditions = []backend.Condition{backend.Diagnose(err)}
+	case mounted.Check() == nil:
+		conditions = s.mounts.Health(ctx, mounted)
+	default:
+		conditions = s.mounts.Prospects(ctx, location, options, mounted.Recorded)
+	}
+	return &csi.NodeGetVolumeHealthResponse{VolumeHealth: csiHealth(req.GetVolumeId(), conditions)}, nil
+}
+
+// NodeGetStorageHealth tries each config entry that serves this node's zone.
+func (s nodeServer) NodeGetStorageHealth(ctx context.Context, _ *csi.NodeGetStorageHealthRequest) (*csi.NodeGetStorageHealthResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, healthPatience)
+	defer cancel()
+	zone, err := s.zone(ctx)
+	if err != nil {
+		return nil, err
+	}
+	current := s.config.Current()
+	found := make([][]backend.Condition, len(current.Entries))
+	var checks sync.WaitGroup
+	for i, entry := range current.Entries {
+		if zone != "" && entry.Zone != "" && entry.Zone != zone {
+			continue
+		}
+		options, err := s.mountOptions(entry, nil)
+		if err == nil {
+			entry.Source, err = current.Admit(entry.Source)
+		}
+		if err != nil {
+			found[i] = []backend.Condition{backend.Diagnose(err)}
+			continue
+		}
+		checks.Go(func() { found[i] = s.mounts.StorageHealth(ctx, entry, options) })
+	}
+	checks.Wait()
+	response := &csi.NodeGetStorageHealthResponse{}
+	for i, conditions := range found {
+		for _, c := range conditions {
+			response.BackendHealth = addStorageHealth(response.BackendHealth, current.Entries[i].Entry, c)
+		}
+	}
+	return response, nil
+}
+
+type storageHealth = csi.NodeGetStorageHealthResponse_StorageBackendHealth
+
+// addStorageHealth merges findings of one status and reason, as the spec allows only one.
+func addStorageHealth(list []*storageHealth, entry string, c backend.Condition) []*storageHealth {
+	health := &storageHealth{Status: csi.StorageHealthErrorType_STORAGE_DEGRADED, Reason: c.Reason, Message: clip(fmt.Sprintf("entry %q: %s", entry, c.Message))}
+	if c.Unusable {
+		health.Status = csi.StorageHealthErrorType_STORAGE_UNREACHABLE
+	}
+	for _, other := range list {
+		if other.Status == health.Status && other.Reason == health.Reason {
+			other.Message = clip(other.Message + "; " + health.Message)
+			return list
+		}
+	}
+	return append(list, health)
+}

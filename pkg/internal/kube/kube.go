@@ -1,0 +1,112 @@
+// Package kube is what the driver reads from the Kubernetes API. It writes nothing, and the driver runs without it.
+package kube
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+// Client reads a few kinds of object. A whole clientset would double the memory of the plugin on every node.
+type Client struct{ rest *rest.RESTClient }
+
+// InCluster returns a client with the pod's service account, or nil outside a pod.
+func InCluster() (*Client, error) {
+	config, err := rest.InClusterConfig()
+	if errors.Is(err, rest.ErrNotInCluster) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return connect(config)
+}
+
+// FromKubeconfig returns a client and its default namespace, found as kubectl finds them.
+func FromKubeconfig(file, kubeContext string) (*Client, string, error) {
+	rules := clientcmd.NewDefaultClientConfigLoadingRules()
+	rules.ExplicitPath = file
+	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: kubeContext})
+	config, err := loader.ClientConfig()
+	if err != nil {
+		return nil, "", err
+	}
+	namespace, _, err := loader.Namespace()
+	if err != nil {
+		return nil, "", err
+	}
+	client, err := connect(config)
+	return client, namespace, err
+}
+
+func connect(config *rest.Config) (*Client, error) {
+	scheme := runtime.NewScheme()
+	metav1.AddToGroupVersion(scheme, schema.GroupVersion{Version: "v1"})
+	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+	config.QPS, config.Burst = 20, 40
+	client, err := rest.UnversionedRESTClientFor(config)
+	return &Client{client}, err
+}
+
+func fetch[T any](ctx context.Context, request *rest.Request, location string) (object T, err error) {
+	result := request.AbsPath(location).Do(ctx)
+	if err = result.Error(); err == nil {
+		body, _ := result.Raw() // its error is the one just seen
+		err = json.Unmarshal(body, &object)
+	}
+	if err != nil {
+		return object, fmt.Errorf("read %s: %w", location, err)
+	}
+	return object, nil
+}
+
+type page[T any] struct {
+	Metadata metav1.ListMeta `json:"metadata"`
+	Items    []T             `json:"items"`
+}
+
+func listIf[T any](ctx context.Context, c *Client, location string, keep func(T) bool) ([]T, error) {
+	var items []T
+	for next := ""; ; {
+		p, err := fetch[page[T]](ctx, c.rest.Get().Param("limit", "500").Param("continue", next), location)
+		for _, item := range p.Items {
+			if keep(item) {
+				items = append(items, item)
+			}
+		}
+		if next = p.Metadata.Continue; err != nil || next == "" {
+			return items, err
+		}
+	}
+}
+
+// NodeLabel returns one label of a node, or "" if it has none.
+func (c *Client) NodeLabel(ctx context.Context, node, label string) (string, error) {
+	object, err := fetch[metav1.PartialObjectMetadata](ctx, c.rest.Get(), path.Join("/api/v1/nodes", node))
+	return object.Labels[label], err
+}
+
+// Secret reads a Secret.
+func (c *Client) Secret(ctx context.Context, namespace, name string) (corev1.Secret, error) {
+	return fetch[corev1.Secret](ctx, c.rest.Get(), path.Join("/api/v1/namespaces", namespace, "secrets", name))
+}
+
+// Classes lists the StorageClasses of a driver.
+func (c *Client) Classes(ctx context.Context, driver string) ([]storagev1.StorageClass, error) {
+	return listIf(ctx, c, "/apis/storage.k8s.io/v1/storageclasses", func(class storagev1.StorageClass) bool { return class.Provisioner == driver })
+}
+
+// Volumes lists the PVs of a driver.
+func (c *Client) Volumes(ctx context.Context, driver string) ([]corev1.PersistentVolume, error) {
+	return listIf(ctx, c, "/api/v1/persistentvolumes", func(pv corev1.PersistentVolume) bool { return pv.Spec.CSI != nil && pv.Spec.CSI.Driver == driver })
+}

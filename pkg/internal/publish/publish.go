@@ -1,0 +1,193 @@
+// Package publish is the node's work: it binds volumes into pods, and reports on them.
+//
+// The kernel's mount table is its only state, so a restarted plugin carries on where the last one stopped.
+package publish
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+
+	"golang.org/x/sys/unix"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/keymutex"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/dir"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/handle"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/inflight"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+)
+
+// Node publishes volumes.
+type Node struct {
+	pool  *backend.Pool
+	calls *inflight.Group
+	// These guard steps that ask no server, and so are never held for long.
+	targets, soleWriters keymutex.KeyMutex
+}
+
+// NewNode returns a node that takes its client mounts from a pool.
+func NewNode(pool *backend.Pool, calls *inflight.Group) *Node {
+	return &Node{pool: pool, calls: calls, targets: keymutex.NewHashed(256), soleWriters: keymutex.NewHashed(16)}
+}
+
+// Request asks for a volume at a path.
+type Request struct {
+	Volume  config.Location
+	Target  string
+	Options lustre.Options
+	Group   config.Optional[int] // the pod's fsGroup
+	// SoleWriter forbids a second pod on this node.
+	SoleWriter bool
+}
+
+func targetKey(target string) string { return "mount point " + target }
+
+// Publish binds a volume at its target.
+func (n *Node) Publish(ctx context.Context, q Request) error {
+	spec := backend.Spec{Filesystem: q.Volume.Source.Filesystem, Options: q.Options, Tunables: q.Volume.Tunables}
+	if q.Volume.OwnMount {
+		spec.Owner = q.Target
+	}
+	call := inflight.Call{Key: targetKey(q.Target), Request: fmt.Sprint(q)}
+	_, err := withMount(ctx, n, spec, call, func(ctx context.Context, mounted *backend.FS) (struct{}, error) {
+		return struct{}{}, n.publish(ctx, mounted, q)
+	})
+	return err
+}
+
+func withMount[T any](ctx context.Context, n *Node, spec backend.Spec, call inflight.Call, work func(context.Context, *backend.FS) (T, error)) (T, error) {
+	call.Filesystem = spec.Filesystem.String()
+	value, err := inflight.Do(ctx, n.calls, call, func(ctx context.Context) (none T, err error) {
+		mounted, err := n.pool.Acquire(ctx, spec)
+		if err != nil {
+			return none, err
+		}
+		defer mounted.Close()
+		return work(ctx, mounted)
+	})
+	return value, spec.Filesystem.Explain(err)
+}
+
+func (n *Node) publish(ctx context.Context, mounted *backend.FS, q Request) error {
+	source, err := openVolume(mounted, q.Volume)
+	if errors.Is(err, fs.ErrNotExist) {
+		return problem.NotFound.Errorf("%w: the volume's directory is missing; for a static volume, make it or set createStaticDir", err)
+	} else if err != nil {
+		return err
+	}
+	defer source.Close()
+	if done, err := n.published(ctx, source, q); done || err != nil {
+		return err
+	}
+	// Asked again when attaching. Here it keeps a pod that is turned away from changing the group.
+	if err := n.refuseSecondWriter(mounted, q); err != nil {
+		return err
+	}
+	if err := applyGroup(source, q); err != nil {
+		return err
+	}
+	clone, err := backend.Clone(source, unix.MountAttr{Attr_set: q.Options.Attributes, Attr_clr: unix.MOUNT_ATTR__ATIME})
+	if err != nil {
+		return err
+	}
+	defer clone.Close()
+	return n.attach(ctx, mounted, clone, q)
+}
+
+// published reports whether the target shows the volume already. It clears a dead mount out of the way.
+func (n *Node) published(ctx context.Context, source dir.Dir, q Request) (bool, error) {
+	id, err := backend.MountID(q.Target)
+	if id == 0 && err == nil {
+		return false, nil
+	}
+	var there unix.Stat_t
+	if err == nil {
+		err = unix.Lstat(q.Target, &there)
+	}
+	if lustre.Disconnected(err) || errors.Is(err, fs.ErrNotExist) || err == nil && there.Nlink == 0 {
+		klog.InfoS("Replacing a dead mount", "target", q.Target, "reason", err)
+		return false, n.unmount(ctx, q.Target)
+	} else if err != nil {
+		return false, fmt.Errorf("stat %s: %w", q.Target, err)
+	}
+	wanted, err := source.Lstat("")
+	if err != nil {
+		return false, err
+	}
+	if there.Dev != wanted.Dev || there.Ino != wanted.Ino {
+		return false, problem.Exists.Errorf("%s already has something other than %s mounted", q.Target, source.Name())
+	}
+	table, err := backend.ReadTable()
+	if err != nil {
+		return false, err
+	}
+	if entry, _ := table.Find(id); slices.Contains(entry.MountOptions, "ro") != q.Options.ReadOnly() {
+		return false, problem.Exists.Errorf("%s is already mounted with %q, and readonly is now %t", q.Target, entry.MountOptions, q.Options.ReadOnly())
+	}
+	return true, nil
+}
+
+func (n *Node) refuseSecondWriter(mounted *backend.FS, q Request) error {
+	if !q.SoleWriter {
+		return nil
+	}
+	others, err := n.pool.BindsOf(mounted, path.Join(q.Volume.Source.Dir, q.Volume.Path))
+	if err == nil && len(others) > 0 {
+		return problem.Refused.Errorf("the volume allows one pod only, and is mounted at %s", others[0])
+	}
+	return err
+}
+
+func (n *Node) attach(ctx context.Context, mounted *backend.FS, clone *os.File, q Request) error {
+	if q.SoleWriter {
+		defer hold(n.soleWriters, clone.Name())()
+		if err := n.refuseSecondWriter(mounted, q); err != nil {
+			return err
+		}
+	}
+	defer hold(n.targets, q.Target)()
+	// An unpublish may have come and gone while this call hung.
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	err := os.MkdirAll(q.Target, 0o750)
+	if err == nil {
+		err = backend.Attach(clone, q.Target)
+	}
+	if err != nil {
+		_ = unix.Rmdir(q.Target) // the first error is the one to tell
+		return problem.Refused.Errorf("target_path: %w", err)
+	}
+	return nil
+}
+
+func hold(locks keymutex.KeyMutex, key string) (release func()) {
+	locks.LockKey(key)
+	return func() { _ = locks.UnlockKey(key) } // a hashed mutex returns no error
+}
+
+// applyGroup gives fsGroup the top directory and nothing below it, so that it costs the same for any volume.
+func applyGroup(source dir.Dir, q Request) error {
+	if !q.Group.Given || q.Volume.Kind != handle.Dynamic || q.Options.ReadOnly() || q.Volume.GID.Given {
+		return nil
+	}
+	const wanted = unix.S_ISGID | unix.S_IRWXG
+	stat, err := source.Lstat("")
+	if err != nil || int(stat.Gid) == q.Group.Value && stat.Mode&wanted == wanted {
+		return err
+	}
+	opened, err := source.Open("")
+	if err != nil {
+		return err
+	}
+	defer opened.Close()
+	return opened.SetAccess(-1, q.Group.Value, stat.Mode&0o7777|wanted)
+}

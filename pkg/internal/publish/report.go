@@ -1,0 +1,111 @@
+package publish
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"path/filepath"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/dir"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/inflight"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+)
+
+// Mounted is a volume at the path where it was published.
+type Mounted struct {
+	Filesystem lustre.Filesystem
+	Path       string
+	// Recorded stands in for the limits on local:.
+	Recorded lustre.Limits
+}
+
+// Check makes sure that something is mounted at the path. It asks no server.
+func (m Mounted) Check() error {
+	id, err := backend.MountID(m.Path)
+	if !filepath.IsAbs(m.Path) || id == 0 && err == nil {
+		return problem.NotFound.Errorf("no volume is mounted at %q", m.Path)
+	}
+	return nil
+}
+
+func ask[T any](ctx context.Context, n *Node, m Mounted, question string, work func(context.Context, dir.Dir) (T, error)) (T, error) {
+	call := inflight.Call{Filesystem: m.Filesystem.String(), Key: question + " " + m.Path}
+	value, err := inflight.Do(ctx, n.calls, call, func(ctx context.Context) (none T, err error) {
+		top, err := dir.At(m.Path, m.Path)
+		if err != nil {
+			return none, err
+		}
+		defer top.Close()
+		opened, err := top.Open("")
+		if err != nil {
+			return none, err
+		}
+		defer opened.Close()
+		return work(ctx, opened)
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return value, problem.NotFound.Errorf("%w: the volume's directory has been removed", err)
+	}
+	return value, m.Filesystem.Explain(err)
+}
+
+// Usage measures a published volume.
+func (n *Node) Usage(ctx context.Context, m Mounted) (backend.Usage, error) {
+	return ask(ctx, n, m, "measure", func(ctx context.Context, d dir.Dir) (backend.Usage, error) {
+		return backend.UsageOf(ctx, m.Filesystem, d, m.Recorded)
+	})
+}
+
+// Health reports what is wrong with a published volume, as its pod sees it.
+func (n *Node) Health(ctx context.Context, m Mounted) []backend.Condition {
+	return findings(ask(ctx, n, m, "examine", func(ctx context.Context, d dir.Dir) ([]backend.Condition, error) {
+		return backend.Examine(ctx, m.Filesystem, d, m.Recorded), nil
+	}))
+}
+
+// Prospects reports what a pod would find wrong with a volume that is not published.
+func (n *Node) Prospects(ctx context.Context, volume config.Location, options lustre.Options, recorded lustre.Limits) []backend.Condition {
+	spec := backend.Spec{Filesystem: volume.Source.Filesystem, Options: options, Tunables: volume.Tunables}
+	call := inflight.Call{Key: "examine " + volume.Source.Join(volume.Path).String()}
+	return findings(withMount(ctx, n, spec, call, func(ctx context.Context, mounted *backend.FS) ([]backend.Condition, error) {
+		source, err := findVolume(mounted, volume)
+		if err != nil {
+			return nil, err
+		}
+		defer source.Close()
+		opened, err := source.Open("")
+		if err != nil {
+			return nil, err
+		}
+		defer opened.Close()
+		return backend.Examine(ctx, mounted.Filesystem, opened, recorded), nil
+	}))
+}
+
+// StorageHealth reports whether this node reaches a config entry's servers.
+func (n *Node) StorageHealth(ctx context.Context, entry config.Settings, options lustre.Options) []backend.Condition {
+	spec := backend.Spec{Filesystem: entry.Source.Filesystem, Options: options, Tunables: entry.Tunables}
+	call := inflight.Call{Key: "examine entry " + entry.Entry}
+	return findings(withMount(ctx, n, spec, call, func(_ context.Context, mounted *backend.FS) ([]backend.Condition, error) {
+		top, err := mounted.Top.Open("")
+		if err != nil {
+			return nil, err
+		}
+		defer top.Close()
+		if lost := backend.Servers(mounted.Filesystem, top); lost != nil {
+			return lost, nil
+		}
+		_, err = backend.Space(top)
+		return nil, err
+	}))
+}
+
+func findings(found []backend.Condition, err error) []backend.Condition {
+	if err != nil {
+		return []backend.Condition{backend.Diagnose(err)}
+	}
+	return found
+}

@@ -1,0 +1,97 @@
+package publish
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/dir"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/inflight"
+	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
+)
+
+const (
+	detachedInterval = 50 * time.Millisecond
+	maxStacked       = 100
+)
+
+// Unpublish unmounts whatever is at a path, ours or DDN's, and removes the mount point. It asks no server.
+func (n *Node) Unpublish(ctx context.Context, target string) error {
+	n.calls.Cancel(targetKey(target))
+	return inflight.Run(ctx, n.calls, inflight.Call{Key: "unmount of " + target}, func(ctx context.Context) error {
+		if err := n.unmount(ctx, target); err != nil {
+			return err
+		}
+		// Only rmdir: were anything still mounted or stored there, it fails and the data stays.
+		err := dir.IgnoreMissing(unix.Rmdir(target))
+		if errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.ENOTDIR) {
+			return problem.Refused.Errorf("%s is unmounted, and holds files that were written beside the volume: move them away", target)
+		} else if err != nil {
+			return fmt.Errorf("remove the mount point %s: %w", target, err)
+		}
+		return nil
+	})
+}
+
+// Unstage unmounts what DDN's driver staged. This one stages nothing, and the directory is kubelet's to remove.
+func (n *Node) Unstage(ctx context.Context, target string) error {
+	return inflight.Run(ctx, n.calls, inflight.Call{Key: "unstaging of " + target}, func(ctx context.Context) error {
+		return n.unmount(ctx, target)
+	})
+}
+
+// unmount takes off every mount that is stacked on a path.
+func (n *Node) unmount(ctx context.Context, target string) error {
+	// A publish that has passed its last check attaches first; any other sees that it is cancelled.
+	hold(n.targets, target)()
+	for range maxStacked {
+		// A dead mount may fail even this, and is unmounted all the same.
+		id, err := backend.MountID(target)
+		if id == 0 && err == nil {
+			return nil
+		}
+		if err := unmountTop(ctx, target, id); err != nil {
+			return fmt.Errorf("unmount %s: %w", target, err)
+		}
+	}
+	return fmt.Errorf("%s is still a mount point after %d unmounts", target, maxStacked)
+}
+
+// unmountTop never forces, which would kill the client mount under every other pod's bind.
+//
+// If it drops a client's last reference, as with a mount of DDN's, the call can hang on dirty data.
+// By then the mount has left the tree, which is all that kubelet needs, so that is what it waits for.
+func unmountTop(ctx context.Context, target string, id int) error {
+	done := make(chan error, 1)
+	go func() {
+		err := unix.Unmount(target, unix.UMOUNT_NOFOLLOW)
+		if errors.Is(err, unix.EBUSY) {
+			err = unix.Unmount(target, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH)
+		}
+		done <- err
+	}()
+	for ticks := time.Tick(detachedInterval); ; {
+		select {
+		case err := <-done:
+			if errors.Is(err, unix.EINVAL) && id != 0 && gone(target, id) {
+				return nil
+			}
+			return dir.IgnoreMissing(err)
+		case <-ticks:
+			if gone(target, id) {
+				return nil
+			}
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func gone(target string, id int) bool {
+	now, err := backend.MountID(target)
+	return err == nil && (now == 0 || now != id)
+}
