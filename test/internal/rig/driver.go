@@ -1,0 +1,123 @@
+package rig
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/driver"
+)
+
+// Driver is a running exascaler-csi, and a client of it.
+type Driver struct {
+	csi.IdentityClient
+	csi.ControllerClient
+	csi.NodeClient
+	// Dir holds its socket, log and state directory, and the targets that Target gives.
+	Dir      string
+	Endpoint string
+	Process  *os.Process
+
+	t      testing.TB
+	args   []string
+	exited chan error
+	close  func() error
+}
+
+// Start runs a driver in all roles until the test ends. Flags override the usual ones.
+func (s *Site) Start(flags ...string) *Driver {
+	d := &Driver{t: s.t, Dir: Scratch(s.t)}
+	d.Endpoint = "unix://" + filepath.Join(d.Dir, "csi.sock")
+	d.args = append([]string{"--nodeid=node-1", "--endpoint=" + d.Endpoint, "--config=" + s.Config, "--state-dir=" + d.StateDir()}, flags...)
+	s.t.Cleanup(func() {
+		if d.Process != nil {
+			assert.NoError(s.t, d.Stop(syscall.SIGTERM), "the driver did not stop cleanly")
+		}
+		log := d.Log()
+		assert.False(s.t, strings.Contains(log, "DATA RACE") || strings.Contains(log, "\npanic: "), "the driver raced or panicked")
+		if s.t.Failed() {
+			s.t.Logf("the end of the driver's log:\n%s", log[max(len(log)-8000, 0):])
+		}
+	})
+	d.Restart()
+	return d
+}
+
+// StateDir is the driver's --state-dir.
+func (d *Driver) StateDir() string { return filepath.Join(d.Dir, "state") }
+
+// Restart starts a driver that has stopped, and waits until it answers.
+func (d *Driver) Restart() {
+	log, err := os.OpenFile(filepath.Join(d.Dir, "log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	require.NoError(d.t, err)
+	defer log.Close()
+	command := exec.Command(Binary(d.t), d.args...)
+	command.Stderr = log
+	// Outside any cluster, even when the tests run in a pod; and without the race detector's pause at exit.
+	command.Env = append(os.Environ(), "KUBERNETES_SERVICE_HOST=", "GORACE=atexit_sleep_ms=0")
+	require.NoError(d.t, command.Start())
+	exited := make(chan error, 1)
+	go func() { exited <- command.Wait() }()
+	conn, err := driver.Dial(d.Endpoint)
+	require.NoError(d.t, err)
+	d.Process, d.exited, d.close = command.Process, exited, conn.Close
+	d.IdentityClient, d.ControllerClient, d.NodeClient = csi.NewIdentityClient(conn), csi.NewControllerClient(conn), csi.NewNodeClient(conn)
+	Eventually(d.t, "the driver answers", func() bool {
+		require.Empty(d.t, len(exited), "the driver has exited")
+		return driver.Probe(context.Background(), d.Endpoint) == nil
+	})
+}
+
+// Stop signals the driver, and returns how it exited.
+func (d *Driver) Stop(signal syscall.Signal) error {
+	defer d.close()
+	process := d.Process
+	d.Process = nil
+	_ = process.Signal(signal) // it may be dead already
+	select {
+	case err := <-d.exited:
+		return err
+	case <-time.After(time.Minute):
+		return errors.Join(errors.New("the driver does not exit"), process.Kill())
+	}
+}
+
+// Log returns all that the driver has logged.
+func (d *Driver) Log() string { return Read(d.t, d.Dir, "log") }
+
+// ClientMounts lists the driver's client mounts.
+func (d *Driver) ClientMounts() []string { return MountsBelow(d.t, d.StateDir()) }
+
+// Item is a line of `exascaler-csi volumes`.
+type Item struct {
+	Kind, Name, ID, Namespace, PVC, Directory, Tenure, Layout, Error string
+	ProjectID                                                        uint32
+	SizeBytes, UsedBytes, UsedInodes, InodeLimit                     int64
+}
+
+// Inventory runs `exascaler-csi volumes`, and returns its lines by name.
+func (s *Site) Inventory() map[string]Item {
+	s.t.Helper()
+	command := exec.Command(Binary(s.t), "volumes", "--config", s.Config, "-o", "json")
+	command.Stderr = os.Stderr
+	output, err := command.Output()
+	require.NoError(s.t, err)
+	var items []Item
+	require.NoError(s.t, json.Unmarshal(output, &items))
+	byName := map[string]Item{}
+	for _, item := range items {
+		byName[item.Name] = item
+	}
+	return byName
+}
