@@ -423,6 +423,7 @@ spec:
             - --timeout=3m
             - --retry-interval-max=30s
             - --extra-create-metadata
+            - --feature-gates=CSIVolumeGroupSnapshot=false
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

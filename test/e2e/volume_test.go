@@ -50,8 +50,9 @@ func TestStaticVolumesMountAndUnmountCleanly(t *testing.T) {
 	dir := filepath.Join(kube.SharedDir, ns)
 	require.NoError(t, os.MkdirAll(filepath.Join(dir, "part"), 0o755))
 	require.NoError(t, os.Chown(filepath.Join(dir, "part"), podUser, 0))
-	// kubelet takes two PVs with one handle for one volume, so the second spells it in the short form.
-	apply(t, ns, staticYAML(ns, "first", handleOf("/"+ns))+staticYAML(ns, "second", "exa1:/"+ns)+staticYAML(ns, "whole", handleOf("/")))
+	// kubelet cannot give one pod two PVs with the same handle, so the second spells it in the short form.
+	apply(t, ns, staticYAML(ns, "first", handleOf("/"+ns))+staticYAML(ns, "twin", handleOf("/"+ns))+
+		staticYAML(ns, "second", "exa1:/"+ns)+staticYAML(ns, "whole", handleOf("/")))
 
 	all := startPod(t, ns, podSpec{name: "all", mounts: []podMount{
 		{claim: "first", path: "/first"},
@@ -59,7 +60,7 @@ func TestStaticVolumesMountAndUnmountCleanly(t *testing.T) {
 		{claim: "second", path: "/second"},
 		{claim: "whole", path: "/whole"},
 	}})
-	other := startPod(t, ns, podSpec{name: "other", mounts: atData("second")})
+	other := startPod(t, ns, podSpec{name: "other", mounts: atData("twin")})
 	all.sh(t, "echo kept >/part/file")
 	assert.Equal(t, "kept\nkept\nkept", all.sh(t, "cat /first/part/file /second/part/file /whole/"+ns+"/part/file"))
 

@@ -37,7 +37,7 @@ spec:
         {{- range $sidecar, $args := dict
           "provisioner" (list "--extra-create-metadata" "--volume-name-prefix=pvc-exa" "--strict-topology" "--immediate-topology=false")
           "resizer" (list "--handle-volume-inuse-error=false")
-          "snapshotter" (list "--extra-create-metadata") }}
+          "snapshotter" (list "--extra-create-metadata" "--feature-gates=CSIVolumeGroupSnapshot=false") }}
         - {{ include "exa.sidecar" (dict "root" $ "name" (print "csi-" $sidecar) "image" $sidecar "args" (concat $common $args)) | indent 10 | trim }}
         {{- end }}
       volumes:
