@@ -278,13 +278,16 @@ func TestFileWithTheMostLinksPossible(t *testing.T) {
 		t.Skip("too many round trips")
 	}
 	src, dst := pair(t)
-	first := write(t, src, "0", "shared")
-	// 65000 is ext4's limit.
-	for i := 1; i < 65000; i++ {
-		require.NoError(t, os.Link(first, filepath.Join(src, strconv.Itoa(i))))
+	const ext4Limit, dirs = 65000, 100
+	first := write(t, src, "first", "shared")
+	for i := range dirs {
+		mkdir(t, src, strconv.Itoa(i))
 	}
-	require.Equal(t, Usage{Bytes: 6, Inodes: 2}, mustCopy(t, dst, src, Options{}))
-	require.EqualValues(t, 65000, lstat(t, dst, "0").Nlink)
+	for i := 1; i < ext4Limit; i++ {
+		require.NoError(t, os.Link(first, filepath.Join(src, strconv.Itoa(i%dirs), strconv.Itoa(i))))
+	}
+	require.Equal(t, Usage{Bytes: 6, Inodes: dirs + 2}, mustCopy(t, dst, src, Options{}))
+	require.EqualValues(t, ext4Limit, lstat(t, dst, "first").Nlink)
 }
 
 func TestUnmappedOwnerLosesSetuid(t *testing.T) {
