@@ -168,7 +168,11 @@ func (c creator) dress(dst file, made uint32, a attrs, src file, xattrs []string
 			return err
 		}
 	}
-	return do("set times", func() error { return unix.UtimesNanoAt(dst.fd, "", a.times[:], unix.AT_EMPTY_PATH) })
+	return setTimes(dst.fd, a)
+}
+
+func setTimes(fd int, a attrs) error {
+	return do("set times", func() error { return unix.UtimesNanoAt(fd, "", a.times[:], unix.AT_EMPTY_PATH) })
 }
 
 func chown(fd int, uid, gid uint32) error {

@@ -33,6 +33,7 @@ type copier struct {
 	srcLustre, dstLustre bool
 	dstID                identity
 	links                *linkTable
+	commits              commits
 	streams              *semaphore.Weighted
 }
 
@@ -40,7 +41,7 @@ func newCopier(opts Options) *copier {
 	if opts.Progress == nil {
 		opts.Progress = new(Progress)
 	}
-	return &copier{opts: opts, streams: semaphore.NewWeighted(maxStreams)}
+	return &copier{opts: opts, streams: semaphore.NewWeighted(maxStreams), commits: commits{dirs: map[uint32]int{}}}
 }
 
 // pending is what a directory's copy gets only when it is full. Any sooner,
@@ -70,6 +71,7 @@ type source struct {
 func (c *copier) run(ctx context.Context, dst, src *os.File) (err error) {
 	top := newDir[pending](nil, "", noFD, noFD)
 	defer top.close()
+	defer c.commits.close()
 	if top.fd, err = openTop(src); err != nil {
 		return fmt.Errorf("source: %w", err)
 	}
@@ -79,7 +81,7 @@ func (c *copier) run(ctx context.Context, dst, src *os.File) (err error) {
 	if err := c.begin(top); err != nil {
 		return top.fail("", err)
 	}
-	c.links = newLinkTable(top.twin)
+	c.links = newLinkTable(top.twin, top.state.striping)
 	defer c.links.close()
 	w := walk[pending]{visit: c.visit, finish: c.finish}
 	if err := w.run(ctx, top, workerCount(c.srcLustre || c.dstLustre)); err != nil {
@@ -143,7 +145,7 @@ func (c *copier) end(ctx context.Context, top *dir[pending]) error {
 		return err
 	}
 	if c.dstLustre {
-		return fsync(top.twin)
+		return c.commits.finish(ctx)
 	}
 	return syncFileSystem(ctx, top.twin)
 }
@@ -213,7 +215,7 @@ func (c *copier) prepare(pinned int) (*source, error) {
 		src.fd, err = openPinned(pinned)
 	default:
 		src.pinned = true
-		src.fd, err = unix.FcntlInt(uintptr(pinned), unix.F_DUPFD_CLOEXEC, 0)
+		src.fd, err = duplicate(pinned)
 	}
 	if err != nil {
 		return nil, err
@@ -272,6 +274,9 @@ func (c *copier) start(d *dir[pending], src *source, inherited *striping) (err e
 	if c.srcLustre && c.dstLustre {
 		d.state.striping, err = copyStriping(d.twin, d.fd, src.xattrs, inherited)
 	}
+	if err == nil && c.dstLustre {
+		err = c.commits.addDir(d.twin)
+	}
 	return err
 }
 
@@ -298,7 +303,7 @@ func (c *copier) finish(d *dir[pending]) (err error) {
 
 // copyName copies a name that is not a directory's.
 func (c *copier) copyName(ctx context.Context, to place, src *source) error {
-	if src.Nlink <= 1 {
+	if src.Nlink <= 1 && !to.striping.imposesPool(src.layout) {
 		return c.copyFile(ctx, to, src)
 	}
 	slot, err := c.links.slot(src.identity())
@@ -333,7 +338,7 @@ func (c *copier) copyFile(ctx context.Context, to place, src *source) error {
 		err = c.dress(file{fd: fd}, mode, a, src.file, src.xattrs)
 	}
 	if err == nil && c.dstLustre {
-		err = fsync(fd)
+		err = c.commits.addFile(fd)
 	}
 	if closeErr := unix.Close(fd); err == nil {
 		err = os.NewSyscallError("close", closeErr)

@@ -2,6 +2,9 @@ package tree
 
 import (
 	"context"
+	"crypto/rand"
+	"fmt"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,7 +22,7 @@ func fsync(fd int) error {
 // interrupted, so a cancelled call leaves it running.
 func syncFileSystem(ctx context.Context, dir int) error {
 	// A duplicate hears of the write errors since dir was opened; a new descriptor might not.
-	fd, err := unix.FcntlInt(uintptr(dir), unix.F_DUPFD_CLOEXEC, 0)
+	fd, err := duplicate(dir)
 	if err != nil {
 		return err
 	}
@@ -35,4 +38,112 @@ func syncFileSystem(ctx context.Context, dir int) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+// commits makes a copy on Lustre durable. There syncfs does not ask the servers
+// to commit, and waits for other volumes' data, and fsync of a directory may do
+// nothing. So each file's data is synced on its own. Metadata is synced once
+// for each MDT, at the end: an MDT commits in order, so the last change to be
+// committed takes all others with it.
+type commits struct {
+	mu   sync.Mutex
+	dirs map[uint32]int // by MDT, one directory of the copy that lies on it
+}
+
+// mdtOf asks the client, not a server.
+func mdtOf(fd int) (uint32, error) {
+	const getMDTIndex = 0x800466af // LL_IOC_GET_MDTIDX
+	return retry("find the MDT", func() (uint32, error) { return unix.IoctlGetUint32(fd, getMDTIndex) })
+}
+
+func (c *commits) addDir(fd int) error {
+	mdt, err := mdtOf(fd)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, known := c.dirs[mdt]; known {
+		return nil
+	}
+	if fd, err = duplicate(fd); err == nil {
+		c.dirs[mdt] = fd
+	}
+	return err
+}
+
+func (c *commits) addFile(fd int) error {
+	mdt, err := mdtOf(fd)
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	_, covered := c.dirs[mdt]
+	c.mu.Unlock()
+	if !covered { // as can happen in a striped directory
+		return fsync(fd)
+	}
+	return do("fdatasync", func() error { return unix.Fdatasync(fd) })
+}
+
+func (c *commits) finish(ctx context.Context) error {
+	for mdt, dir := range c.dirs {
+		if err := commit(ctx, mdt, dir); err != nil {
+			return fmt.Errorf("commit on MDT %d: %w", mdt, err)
+		}
+	}
+	return nil
+}
+
+func (c *commits) close() {
+	for _, fd := range c.dirs {
+		release(fd)
+	}
+}
+
+// commit makes one last change on an MDT, to a nameless file, and syncs that.
+func commit(ctx context.Context, mdt uint32, dir int) error {
+	st, err := stat(dir)
+	if err != nil {
+		return err
+	}
+	fd, err := scratchFile(ctx, mdt, dir)
+	if err != nil {
+		return err
+	}
+	defer release(fd)
+	if err := setTimes(dir, st.attrs()); err != nil {
+		return err
+	}
+	if err := (file{fd: fd}).chmod(0o400); err != nil {
+		return err
+	}
+	return fsync(fd)
+}
+
+// scratchFile may need several tries, since in a striped directory the name picks the MDT.
+func scratchFile(ctx context.Context, mdt uint32, dir int) (int, error) {
+	const maxTries = 1000
+	for try := 1; ctx.Err() == nil; try++ {
+		name := ".sync-" + rand.Text()
+		fd, err := create(dir, name, delayLayout, 0o600)
+		if err != nil {
+			return noFD, err
+		}
+		on, err := mdtOf(fd)
+		if err == nil {
+			err = unlink(dir, name, 0)
+		}
+		if err == nil && on == mdt {
+			return fd, nil
+		}
+		release(fd)
+		if err == nil && try == maxTries {
+			err = fmt.Errorf("new files land on MDT %d", on)
+		}
+		if err != nil {
+			return noFD, err
+		}
+	}
+	return noFD, ctx.Err()
 }

@@ -118,6 +118,10 @@ func openPinned(pinned int) (int, error) {
 	})
 }
 
+func duplicate(fd int) (int, error) {
+	return retry("dup", func() (int, error) { return unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
+}
+
 // release closes descriptors through which nothing was written.
 func release(fds ...int) {
 	for _, fd := range fds {

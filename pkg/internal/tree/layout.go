@@ -40,30 +40,56 @@ var (
 	errLayout = errors.New("unknown kind of stripe layout")
 )
 
+func composite(layout []byte) bool {
+	return len(layout) >= compositeSize && le.Uint32(layout) == magicComposite
+}
+
+// parts gives the plain layouts that a layout is made of, or nil if it is malformed.
+func parts(layout []byte) [][]byte {
+	if len(layout) < plainSize {
+		return nil
+	}
+	if !composite(layout) {
+		return [][]byte{layout}
+	}
+	list := make([][]byte, le.Uint16(layout[14:]))
+	if len(layout) < compositeSize+len(list)*componentSize {
+		return nil
+	}
+	for i := range list {
+		offset := int(le.Uint32(layout[compositeSize+i*componentSize+24:]))
+		if offset+plainSize > len(layout) {
+			return nil
+		}
+		list[i] = layout[offset:]
+	}
+	return list
+}
+
+func inPool(part []byte) bool {
+	return le.Uint32(part) != magicPlain && len(part) >= poolSize && part[plainSize] != 0
+}
+
 // template turns a file's layout into a request for one like it, by leaving out
 // its objects and its history. Files that are striped alike have equal templates.
 func template(layout []byte) ([]byte, error) {
-	if len(layout) < compositeSize || le.Uint32(layout) != magicComposite {
-		return plainTemplate(layout)
-	}
-	count := int(le.Uint16(layout[14:]))
-	out := make([]byte, compositeSize+count*componentSize)
-	if len(layout) < len(out) {
+	list := parts(layout)
+	if len(list) == 0 {
 		return nil, errLayout
 	}
+	if !composite(layout) {
+		return plainTemplate(layout)
+	}
+	out := make([]byte, compositeSize+len(list)*componentSize)
 	le.PutUint32(out, magicComposite)
 	copy(out[14:18], layout[14:]) // counts of components and mirrors
-	for i := range count {
-		at := compositeSize + i*componentSize
-		from, to := layout[at:at+componentSize], out[at:at+componentSize]
-		offset := int(le.Uint32(from[24:]))
-		if offset > len(layout) {
-			return nil, errLayout
-		}
-		part, err := plainTemplate(layout[offset:])
+	for i := range list {
+		part, err := plainTemplate(list[i])
 		if err != nil {
 			return nil, err
 		}
+		at := compositeSize + i*componentSize
+		from, to := layout[at:at+componentSize], out[at:at+componentSize]
 		le.PutUint32(to[4:], le.Uint32(from[4:])&^componentState)
 		copy(to[8:24], from[8:]) // extent
 		le.PutUint32(to[24:], uint32(len(out)))
@@ -78,12 +104,12 @@ func template(layout []byte) ([]byte, error) {
 func plainTemplate(layout []byte) ([]byte, error) {
 	var out []byte
 	switch {
-	case len(layout) >= plainSize && le.Uint32(layout) == magicPlain:
+	case le.Uint32(layout) == magicPlain:
 		out = slices.Clone(layout[:plainSize])
 	case len(layout) >= poolSize && le.Uint32(layout) == magicPool:
 		out = slices.Clone(layout[:poolSize])
 	default:
-		return nil, fmt.Errorf("%w (%x)", errLayout, layout[:min(4, len(layout))])
+		return nil, fmt.Errorf("%w (%x)", errLayout, layout[:4])
 	}
 	le.PutUint32(out[4:], le.Uint32(out[4:])&^patternState)
 	clear(out[8:24])               // the file's own ID
@@ -106,10 +132,7 @@ func fileTemplate(fd int) ([]byte, error) {
 // released tells whether HSM has moved a file's data to its archive.
 func released(pinned int) bool {
 	layout, _ := file{fd: pinned, pinned: true}.xattr(layoutXattr)
-	if len(layout) >= compositeSize+componentSize && le.Uint32(layout) == magicComposite {
-		layout = layout[min(int(le.Uint32(layout[compositeSize+24:])), len(layout)):]
-	}
-	return len(layout) >= plainSize && le.Uint32(layout[4:])&patternReleased != 0
+	return slices.ContainsFunc(parts(layout), func(part []byte) bool { return le.Uint32(part[4:])&patternReleased != 0 })
 }
 
 // striping is the default layout of a directory in the copy, shared with the
@@ -132,14 +155,26 @@ func copyStriping(dst, src int, xattrs []string, inherited *striping) (*striping
 			return nil, err
 		}
 	}
-	switch {
-	case inherited != nil && bytes.Equal(layout, inherited.layout):
+	if inherited != nil && bytes.Equal(layout, inherited.layout) {
 		return inherited, nil
-	case layout == nil:
-		return &striping{}, dropXattr(dst, layoutXattr)
-	default:
-		return &striping{layout: layout}, file{fd: dst}.setXattr(layoutXattr, layout)
 	}
+	// Setting a layout over another would keep the old one's pool.
+	if inherited == nil || inherited.layout != nil {
+		if err := dropXattr(dst, layoutXattr); err != nil {
+			return nil, err
+		}
+	}
+	if layout == nil {
+		return &striping{}, nil
+	}
+	return &striping{layout: layout}, file{fd: dst}.setXattr(layoutXattr, layout)
+}
+
+// imposesPool tells whether a file that asks for want would be put in the
+// directory's pool, which Lustre does to each part that names none.
+func (s *striping) imposesPool(want []byte) bool {
+	return s != nil && slices.ContainsFunc(parts(s.layout), inPool) &&
+		slices.ContainsFunc(parts(want), func(part []byte) bool { return !inPool(part) })
 }
 
 func create(dir int, name string, flags int, mode uint32) (int, error) {

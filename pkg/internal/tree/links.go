@@ -14,22 +14,31 @@ import (
 // names is made there, named for its source's identity, and linked into place.
 // So the table takes no memory, and an exclusive create picks the one worker
 // that copies the file.
+//
+// It has no default layout, so it also serves to make a file that must escape
+// its own directory's.
 type linkTable struct {
-	top  int
-	name string
+	top      int
+	striping *striping // of top
+	name     string
 
 	once sync.Once
 	fd   int
 	err  error
 }
 
-func newLinkTable(top int) *linkTable {
-	return &linkTable{top: top, name: ".links-" + rand.Text(), fd: noFD}
+func newLinkTable(top int, s *striping) *linkTable {
+	return &linkTable{top: top, striping: s, name: ".links-" + rand.Text(), fd: noFD}
 }
 
 // slot gives the place for a file. Most copies never ask, and get no table.
 func (t *linkTable) slot(id identity) (place, error) {
-	t.once.Do(func() { t.fd, t.err = makeDir(t.top, t.name, 0o700) })
+	t.once.Do(func() {
+		t.fd, t.err = makeDir(t.top, t.name, 0o700)
+		if t.err == nil && t.striping != nil && t.striping.layout != nil {
+			t.err = dropXattr(t.fd, layoutXattr)
+		}
+	})
 	return place{dir: t.fd, name: fmt.Sprintf("%x-%x-%x", id.dev, id.ino, id.born)}, t.err
 }
 

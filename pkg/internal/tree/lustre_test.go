@@ -3,6 +3,7 @@
 package tree
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -46,7 +47,7 @@ func TestLayoutsOfFilesAndDirectoriesAreKept(t *testing.T) {
 		"on-mdt":      "-E 64K -L mdt -E -1 -c 1 -S 1M",
 	}
 	src, dst := lustrePair(t)
-	if pools := strings.Fields(command(t, src, "lfs", "pool_list", ".")); len(pools) > 3 {
+	if pools := strings.Fields(command(t, src, "lfs", "pool_list", src)); len(pools) > 3 {
 		_, pool, _ := strings.Cut(pools[3], ".") // after "Pools from NAME:"
 		layouts["pool"] = "-c 1 -S 512K -p " + pool
 	} else {
@@ -56,6 +57,8 @@ func TestLayoutsOfFilesAndDirectoriesAreKept(t *testing.T) {
 	paths := []string{"."}
 	for dir, dirOptions := range layouts {
 		mkdir(t, src, dir, "older")
+		mkdir(t, src, dir, "own")
+		setStripe(t, src, dir+"/own", layouts["plain"])
 		for name, options := range layouts {
 			setStripe(t, src, filepath.Join(dir, name), options)
 			paths = append(paths, filepath.Join(dir, name))
@@ -65,14 +68,14 @@ func TestLayoutsOfFilesAndDirectoriesAreKept(t *testing.T) {
 		}
 		setStripe(t, src, dir, dirOptions)
 		mkdir(t, src, dir, "newer")
-		paths = append(paths, dir, dir+"/older", dir+"/newer")
+		paths = append(paths, dir, dir+"/older", dir+"/own", dir+"/newer")
 		for _, name := range []string{"default", "older/default", "newer/default"} {
 			write(t, src, filepath.Join(dir, name), "x")
 			paths = append(paths, filepath.Join(dir, name))
 		}
 		require.NoError(t, os.Link(filepath.Join(src, dir, dir), filepath.Join(src, dir, "second-name")))
 	}
-	setStripe(t, src, ".", "-c 1 -S 192K")
+	setStripe(t, src, ".", cmp.Or(layouts["pool"], layouts["plain"]))
 
 	mustCopy(t, dst, src, Options{Verify: true})
 
@@ -108,4 +111,16 @@ func TestCopyBelongsToTheDestinationsProject(t *testing.T) {
 	for _, path := range []string{".", "sub", "sub/file", "odd"} {
 		require.Equal(t, "4100000002", strings.Fields(command(t, dst, "lfs", "project", "-d", path))[0], path)
 	}
+}
+
+func TestCopyIntoStripedDirectories(t *testing.T) {
+	src, dst := lustrePair(t)
+	if strings.Count(command(t, src, "lfs", "mdts", src), "ACTIVE") < 2 {
+		t.Skip("the file system has one MDT")
+	}
+	command(t, dst, "lfs", "setdirstripe", "--default", "--mdt-count", "2", ".")
+	command(t, src, "lfs", "mkdir", "--mdt-count", "2", "striped")
+	grow(t, filepath.Join(src, "striped"), 7, 30)
+	mustCopy(t, dst, src, Options{})
+	requireSame(t, src, dst)
 }
