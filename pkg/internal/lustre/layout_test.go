@@ -1,0 +1,59 @@
+package lustre
+
+import (
+	"encoding/hex"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// The values are what getxattr showed on Lustre 2.17 for directories with these layouts.
+func TestLayoutsAreEncodedAsLustreStoresThem(t *testing.T) {
+	components, err := ParseComponents("-E 4M -c 1 -S1M -E eof -c -1")
+	require.NoError(t, err)
+	for want, layout := range map[string]Layout{
+		"d00bd10b0100000000000000000000000000000000000000000040000200ffff":                                 {Striping: Striping{Count: 2, Size: 4 << 20}},
+		"d00bd30b0100000000000000000000000000000000000000000000000100ffff66617374000000000000000000000000": {Striping: Striping{Count: 1, Pool: "fast"}},
+		"d00bd60bc0000000000000000000020000000000000000000000000000000000" +
+			"000000000000000000000000000000000000400000000000800000002000000000000000000000000000000000000000" +
+			"00000000000000000000400000000000ffffffffffffffffa00000002000000000000000000000000000000000000000" +
+			"d00bd10b0100000000000000000000000000000000000000000010000100ffff" +
+			"d00bd10b010000000000000000000000000000000000000000001000ffffffff": {Components: components},
+	} {
+		assert.Equal(t, want, hex.EncodeToString(layout.encode()), layout.String())
+	}
+}
+
+func TestABadProgressiveLayoutIsRefused(t *testing.T) {
+	for typed, cause := range map[string]string{
+		"-c 1":                    "starts with -E",
+		"-E 4M -c 1":              "must be -E -1",
+		"-E 4M -E 2M -E -1":       "component 2 does not end after",
+		"-E -1 -E -1":             "component 1 does not end after",
+		"-E 3M -S 2M -E -1":       "multiple of its stripe size",
+		"-E -1 -S 1000":           "multiple of 64K",
+		"-E -1 -c":                "-c has no value",
+		"-E -1 -L mdt":            "only -E, -c, -S and -p",
+		"-E 99999999999T -E -1":   "want an offset",
+		"-E -1 -p testfs.flash":   "without the file system's",
+		"-E -1 -c 2001 -S 65536K": "1 to 2000",
+	} {
+		_, err := ParseComponents(typed)
+		assert.ErrorContains(t, err, cause, typed)
+	}
+}
+
+func TestStructuresHaveTheKernelsShape(t *testing.T) {
+	var c quotaCtl
+	assert.Equal(t, []uintptr{176, 48, 64, 72, 88, 96, 112, 28}, []uintptr{
+		unsafe.Sizeof(c), unsafe.Offsetof(c.hardKiB), unsafe.Offsetof(c.usedBytes), unsafe.Offsetof(c.hardInodes),
+		unsafe.Offsetof(c.usedInodes), unsafe.Offsetof(c.blockGraceEnd), unsafe.Offsetof(c.valid), unsafe.Sizeof(fsxattr{}),
+	})
+}
+
+func TestProjectZeroNeverReachesTheKernel(t *testing.T) {
+	assert.ErrorContains(t, SetByteLimit(nil, 0, 1<<30), "not a valid project ID")
+	assert.ErrorContains(t, ClearLimits(nil, MaxProjectID+1), "not a valid project ID")
+}
