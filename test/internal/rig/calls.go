@@ -154,3 +154,14 @@ func Refused(t testing.TB, err error, code codes.Code, texts ...string) {
 		require.Contains(t, status.Convert(err).Message(), text)
 	}
 }
+
+// Reasons lists the findings of health reports as "STATUS Reason;".
+func Reasons(reports ...*csi.VolumeHealth) string {
+	var text string
+	for _, report := range reports {
+		for _, entry := range report.GetHealthStatuses() {
+			text += entry.GetStatus().String() + " " + entry.GetReason() + ";"
+		}
+	}
+	return text
+}

@@ -1,0 +1,134 @@
+package driver
+
+import (
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+
+	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
+)
+
+func run(t *testing.T, args ...string) (string, error) {
+	output, err := exec.Command(rig.Binary(t), args...).CombinedOutput()
+	return string(output), err
+}
+
+func TestEachRoleServesItsOwnServices(t *testing.T) {
+	t.Parallel()
+	site := rig.NewSite(t)
+	_, err := site.Start("--role=node").ListVolumes(t.Context(), &csi.ListVolumesRequest{})
+	rig.Refused(t, err, codes.Unimplemented)
+	d := site.Start("--role=controller", "--drivername=lustre.example")
+	_, err = d.NodeGetInfo(t.Context(), &csi.NodeGetInfoRequest{})
+	rig.Refused(t, err, codes.Unimplemented)
+	info, err := d.GetPluginInfo(t.Context(), &csi.GetPluginInfoRequest{})
+	require.NoError(t, err)
+	assert.Equal(t, "lustre.example", info.GetName())
+
+	twoSlashes := "--endpoint=" + strings.Replace(d.Endpoint, "///", "//", 1)
+	_, err = run(t, "probe", twoSlashes)
+	require.NoError(t, err)
+	require.NoError(t, d.Stop(unix.SIGTERM))
+	assert.NoFileExists(t, strings.TrimPrefix(d.Endpoint, "unix://"))
+	_, err = run(t, "probe", twoSlashes)
+	require.Error(t, err)
+}
+
+func TestABadStartNamesItsCause(t *testing.T) {
+	site, d := start(t)
+	work := rig.Scratch(t)
+	for flag, cause := range map[string]string{
+		"--role=both":                 `--role "both"`,
+		"--endpoint=tcp://host:1":     "want a Unix socket",
+		"--endpoint=" + site.Config:   "is not a socket",
+		"--endpoint=" + d.Endpoint:    "another process",
+		"--config=" + work + "/nope":  "no such file",
+		"--drivername=a/b":            `--drivername "a/b"`,
+		"--http-endpoint=9808":        `--http-endpoint "9808"`,
+		`--selinux-context=a",x,y="b`: "--selinux-context",
+	} {
+		output, err := run(t, "--config="+site.Config, "--state-dir="+work, "--endpoint="+work+"/csi.sock", flag)
+		assert.Error(t, err)
+		assert.Contains(t, output, cause)
+	}
+	assert.FileExists(t, site.Config)
+}
+
+func TestAChangedConfigTakesEffectAndABrokenOneShowsInTheMetrics(t *testing.T) {
+	t.Parallel()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	site := rig.NewSite(t)
+	d := site.Start("--http-endpoint=" + listener.Addr().String())
+	require.NoError(t, listener.Close()) // a port that is taken at first is no reason to fail
+	shows := func(line string) {
+		t.Helper()
+		rig.Eventually(t, "the metrics show "+line, func() bool {
+			response, err := http.Get("http://" + listener.Addr().String() + "/metrics")
+			if err != nil {
+				return false
+			}
+			defer response.Body.Close()
+			text, err := io.ReadAll(response.Body)
+			return err == nil && strings.Contains(string(text), "\n"+line+"\n")
+		})
+	}
+	site.WriteConfig("exascaler_map:\n" + rig.Entry("exa1", site.Source, "volumeDirPermisions: 0700"))
+	shows("exa_csi_config_valid 0")
+	assert.Contains(t, d.Log(), "the nearest known key is volumeDirPermissions")
+	old := d.Create("old", 0, nil)
+	site.WriteConfig("exascaler_map:\n" + rig.Entry("exa1", site.Source, "volumeDirPermissions: 0700"))
+	shows("exa_csi_config_valid 1")
+	changed := d.Create("changed", 0, nil)
+	assert.Equal(t, "0:0 0777", access(t, site.Path("old")))
+	assert.Equal(t, "0:0 0700", access(t, site.Path("changed")))
+
+	_, err = d.CreateVolume(t.Context(), &csi.CreateVolumeRequest{})
+	require.Error(t, err)
+	shows(`exa_csi_calls_total{code="OK",method="CreateVolume"} 2`)
+	shows(`exa_csi_calls_total{code="InvalidArgument",method="CreateVolume"} 1`)
+	shows(`exa_csi_call_duration_seconds_count{method="CreateVolume"} 3`)
+	shows("exa_csi_client_mounts 1")
+	d.Delete(old, changed)
+	site.AwaitEmpty("")
+}
+
+func TestCheckLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
+	site := rig.NewSite(t)
+	site.Write("file", "precious")
+	site.WriteConfig("exascaler_map:\n" + rig.Entry("exa1", site.Source, "defaultMountOptions: ro", "exaParams: osc.*.checksums=0"))
+	for _, args := range [][]string{{"check"}, {"check", "--config", filepath.Dir(site.Config)}} {
+		output, err := run(t, args...)
+		require.NoError(t, err, output)
+		assert.Regexp(t, `ok +read from a second mount +[0-9.]+ ms`, output)
+	}
+	assert.Equal(t, []string{"file"}, names(t, site.Dir))
+
+	site.WriteConfig("exascaler_map:\n" + rig.Entry("exa1", site.Source, "defaultMountOptions: flok"))
+	output, err := run(t, "check", "--config", site.Config)
+	require.Error(t, err)
+	assert.Regexp(t, `FAIL +the file system mounts.*\n.*flok`, output)
+}
+
+func TestVolumesPrintsATable(t *testing.T) {
+	site, d := start(t)
+	id := d.Create("v", 1536*rig.MiB, rig.Params{"csi.storage.k8s.io/pvc/name": "data", "csi.storage.k8s.io/pvc/namespace": "lab"})
+	require.NoError(t, os.Mkdir(site.Path("v", "sub"), 0o755))
+	output, err := run(t, "volumes", "--config", site.Config)
+	require.NoError(t, err)
+	assert.Regexp(t, `^KIND +NAMESPACE +PVC +PROJECT +SIZE +USED +INODES +DIRECTORY\nvolume +lab +data +\d+ +1.5Gi +\S+ +2 +\S+/v\n$`, output)
+	d.Delete(id)
+	site.AwaitEmpty("")
+}

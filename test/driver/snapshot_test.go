@@ -1,0 +1,116 @@
+package driver
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+
+	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
+)
+
+func TestASnapshotOutlivesItsVolumeAndRestoresIntoANewProject(t *testing.T) {
+	site, d := start(t)
+	id := d.Create("v", 0, rig.Params{"volumeDirPermissions": "0751"})
+	site.Write("v/sub/file", "before")
+	require.NoError(t, os.Symlink("/etc/passwd", site.Path("v", "link")))
+	snapshot := d.Snapshot("s", id, rig.Params{"snapshotMd5Verify": "true", "snapshotUtility": "dtar", "snapshotCompression": "true"})
+	assert.True(t, snapshot.GetReadyToUse())
+	assert.EqualValues(t, len("before"), snapshot.GetSizeBytes())
+	assert.Equal(t, []string{"link", "sub"}, names(t, site.Path("v")))
+	site.Write("v/sub/file", "after")
+	clone := d.Provision(rig.CloneRequest("clone", 0, id))
+	assert.Equal(t, id, clone.GetContentSource().GetVolume().GetVolumeId())
+	project := site.Inventory()["v"].ProjectID
+	d.Delete(id)
+
+	restore := rig.RestoreRequest("restored", rig.MiB, snapshot.GetSnapshotId())
+	restored := d.Provision(restore)
+	assert.Equal(t, "before", rig.Read(t, site.Path("restored/sub/file")))
+	assert.Equal(t, "after", rig.Read(t, site.Path("clone/sub/file")))
+	assert.Equal(t, "0:0 0751", access(t, site.Path("restored")))
+	items := site.Inventory()
+	assert.NotContains(t, []uint32{0, project, items["clone"].ProjectID}, items["restored"].ProjectID)
+	assert.Equal(t, "snapshot", items["s"].Kind)
+
+	opened := rig.RestoreRequest("opened", 0, snapshot.GetSnapshotId())
+	opened.Parameters = rig.Params{"volumeDirPermissions": "0777"}
+	d.Delete(d.Provision(opened).GetVolumeId())
+	d.DropSnapshot(snapshot.GetSnapshotId())
+	assert.Equal(t, snapshot.GetSnapshotId(), d.Provision(restore).GetContentSource().GetSnapshot().GetSnapshotId(), "a retry needs no source")
+	d.Delete(restored.GetVolumeId(), clone.GetVolumeId())
+	site.AwaitEmpty("")
+}
+
+func TestACopyThatDoesNotFitIsRefusedAndLeavesNothing(t *testing.T) {
+	site, d := start(t)
+	id := d.Create("v", 0, nil)
+	site.Write("v/a/big", strings.Repeat("x", 2*rig.MiB))
+	snapshot := d.Snapshot("s", id, nil).GetSnapshotId()
+	fewInodes := rig.CloneRequest("copy", 0, id)
+	fewInodes.Parameters = rig.Params{"inodeLimit": "2"}
+	for _, req := range []*csi.CreateVolumeRequest{rig.RestoreRequest("copy", rig.MiB, snapshot), rig.CloneRequest("copy", rig.MiB, id), fewInodes} {
+		_, err := d.CreateVolume(t.Context(), req)
+		rig.Refused(t, err, codes.OutOfRange, "the source")
+		assert.NoDirExists(t, site.Path("copy"))
+	}
+	d.Delete(id)
+	d.DropSnapshot(snapshot)
+	site.AwaitEmpty("")
+}
+
+func TestASnapshotFolderIsFoundAfterARestart(t *testing.T) {
+	site, d := start(t)
+	site.Write("static/file", "text")
+	snapshot := d.Snapshot("s", site.Handle("/static"), rig.Params{"snapshotFolder": "/backups/csi/"})
+	assert.Equal(t, "text", rig.Read(t, site.Path("backups/csi/.exa-csi/copies/s/data/file")))
+	require.NoError(t, d.Stop(unix.SIGTERM))
+	d.Restart()
+	list, err := d.ListSnapshots(t.Context(), &csi.ListSnapshotsRequest{SourceVolumeId: site.Handle("/static")})
+	require.NoError(t, err)
+	require.Len(t, list.GetEntries(), 1)
+	assert.Equal(t, snapshot.GetSnapshotId(), list.GetEntries()[0].GetSnapshot().GetSnapshotId())
+	d.Delete(d.Provision(rig.RestoreRequest("v", 0, snapshot.GetSnapshotId())).GetVolumeId())
+	d.DropSnapshot(snapshot.GetSnapshotId())
+	site.AwaitEmpty("backups/csi")
+	site.AwaitEmpty("")
+}
+
+func TestASnapshotIsNeverPutInsideWhatItCopies(t *testing.T) {
+	site, d := start(t)
+	site.Write("static/file", "text")
+	id := d.Create("v", 0, nil)
+	for _, c := range []struct {
+		source, folder string
+		code           codes.Code
+	}{
+		{site.Handle("/"), "", codes.FailedPrecondition},
+		{site.Handle("/static"), "static/snapshots", codes.FailedPrecondition},
+		{site.Handle("/static"), "v/snapshots", codes.InvalidArgument},
+		{id, "../outside", codes.InvalidArgument},
+		{id, ".exa-csi/trash", codes.InvalidArgument},
+	} {
+		_, err := d.CreateSnapshot(t.Context(), &csi.CreateSnapshotRequest{Name: "s", SourceVolumeId: c.source, Parameters: rig.Params{"snapshotFolder": c.folder}})
+		rig.Refused(t, err, c.code)
+	}
+	assert.Equal(t, []string{"file"}, names(t, site.Path("static")))
+	assert.Empty(t, names(t, site.Path("v")))
+	d.Delete(id)
+	site.AwaitEmpty("")
+}
+
+func TestASnapshotOfDDNsDriverIsNamedAsSuch(t *testing.T) {
+	site, d := start(t)
+	site.Write("csi-snapshots/snapshot-1.tar", "archive")
+	id := site.Handle("/csi-snapshots/snapshot-1.tar")
+	_, err := d.CreateVolume(t.Context(), rig.RestoreRequest("v", 0, id))
+	rig.Refused(t, err, codes.NotFound, "not an ID of this driver", "tar archive")
+	d.DropSnapshot(id)
+	assert.Contains(t, d.Log(), "is left in place")
+	assert.FileExists(t, site.Path("csi-snapshots/snapshot-1.tar"))
+}
