@@ -1,0 +1,61 @@
+//go:build lustre
+
+package lustre
+
+import (
+	"fmt"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
+)
+
+// setParameter changes a server's setting until the test ends.
+func setParameter(t *testing.T, name, value string) {
+	old := strings.Fields(run(t, "lctl", "get_param", "-n", name))[0]
+	run(t, "lctl", "set_param", name+"="+value)
+	t.Cleanup(func() { run(t, "lctl", "set_param", name+"="+old) })
+}
+
+func check(t *testing.T, site *rig.Site) (string, error) {
+	output, err := exec.Command(rig.Binary(t), "check", "--strict", "--config", site.Config).CombinedOutput()
+	assert.Empty(t, run(t, "ls", "-A", site.Dir), "it leaves nothing behind")
+	return string(output), err
+}
+
+func TestCheckFindsEachFaultAndNoneWhereThereIsNone(t *testing.T) {
+	needDisposable(t)
+	servers := fsName() + "-*"
+	setParameter(t, "mdt."+servers+".identity_upcall", "NONE")
+	setParameter(t, "mdt."+servers+".enable_chprojid_gid", "4242")
+	setParameter(t, "osd-*."+servers+".quota_slave*.root_prj_enable", "1")
+	output, err := check(t, rig.NewSite(t))
+	require.NoError(t, err, output)
+
+	for _, c := range []struct{ step, parameter, value, setting, mend string }{
+		{"the quota stops a user", "osd-*.%s.quota_slave.enabled", "none", "", "quota.ost=p"},
+		{"the quota stops root", "osd-*.%s.quota_slave*.root_prj_enable", "0", "", "root_prj_enable=1"},
+		{"group 0 cannot leave the project", "mdt.%s.enable_chprojid_gid", "0", "", "enable_chprojid_gid="},
+		{"a UID unknown to the MDS can write", "mdt.%s.identity_upcall", "/usr/sbin/l_getidentity", "", "identity_upcall=NONE"},
+		{"root is not squashed", "mdt.%s.root_squash", "65534:65534", "", "nosquash_nids"},
+		{"locks hold between mounts", "", "", "defaultMountOptions: localflock", "localflock"},
+		{"locks hold between mounts", "", "", "defaultMountOptions: noflock", "noflock"},
+	} {
+		t.Run(c.step, func(t *testing.T) {
+			assert.Regexp(t, "ok +"+c.step, output)
+			site := rig.NewSite(t, c.setting)
+			if c.parameter != "" {
+				setParameter(t, fmt.Sprintf(c.parameter, servers), c.value)
+			}
+			faulty, err := check(t, site)
+			require.Error(t, err, faulty)
+			assert.Regexp(t, `(WARN|FAIL) +`+c.step+`.*\n.*\n +Mend: .*`+regexp.QuoteMeta(c.mend), faulty)
+			assert.Len(t, regexp.MustCompile("WARN|FAIL").FindAllString(faulty, -1), 1, faulty)
+		})
+	}
+}
