@@ -1,14 +1,10 @@
 package config
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
-
-	"go.yaml.in/yaml/v3"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/handle"
 )
@@ -136,27 +132,4 @@ func (c *Config) check() error {
 		return fmt.Errorf("v1xCompatible is set for both %q and %q: only one entry can serve version 1 handles", v1[0].Entry, v1[1].Entry)
 	}
 	return nil
-}
-
-func decode(data []byte) ([]pair, error) {
-	if len(data) > MaxFileBytes {
-		return nil, fmt.Errorf("the config is larger than the limit of %d bytes", MaxFileBytes)
-	}
-	var top []pair
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var document yaml.Node
-		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
-			return top, nil
-		} else if err != nil {
-			return nil, err
-		}
-		found, err := pairs(document.Content[0])
-		if err != nil {
-			return nil, err
-		}
-		if len(top) > 0 && len(found) > 0 {
-			return nil, fmt.Errorf("line %d: the config holds a second YAML document", found[0].line)
-		}
-		top = append(top, found...)
-	}
 }

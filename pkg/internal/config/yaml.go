@@ -1,7 +1,10 @@
 package config
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"strings"
@@ -14,6 +17,45 @@ type pair struct {
 	key   string
 	line  int
 	value *yaml.Node
+}
+
+// decode returns the top-level keys.
+func decode(data []byte) ([]pair, error) {
+	if len(data) > MaxFileBytes {
+		return nil, fmt.Errorf("the config is larger than the limit of %d bytes", MaxFileBytes)
+	}
+	var top []pair
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			return top, nil
+		} else if err != nil {
+			return nil, explainSyntax(data, err)
+		}
+		found, err := pairs(document.Content[0])
+		if err != nil {
+			return nil, err
+		}
+		if len(top) > 0 && len(found) > 0 {
+			return nil, fmt.Errorf("line %d: the config holds a second YAML document", found[0].line)
+		}
+		top = append(top, found...)
+	}
+}
+
+// explainSyntax looks for what editors and web pages put in a file, and YAML's own errors do not name.
+func explainSyntax(data []byte, err error) error {
+	for i, line := range strings.Split(string(data), "\n") {
+		switch line = strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(line, "\t"):
+			return fmt.Errorf("%w: line %d is indented with a tab; use spaces", err, i+1)
+		case strings.Contains(line, "\u00a0"):
+			return fmt.Errorf("%w: line %d holds a no-break space; type a plain one", err, i+1)
+		case strings.HasPrefix(line, "```"):
+			return fmt.Errorf("%w: line %d is a Markdown fence; remove it", err, i+1)
+		}
+	}
+	return err
 }
 
 func resolved(node *yaml.Node) *yaml.Node {
