@@ -37,12 +37,19 @@ type agent struct {
 	standing     bool
 	mpirunArgs   []string
 	command      []string
+
+	exits <-chan programExit // on a worker, its ranks that fail
 }
 
-// programExit is an exit code that the user's program, not the agent, is the cause of.
-type programExit int
+// programExit is a failure of the user's program, rather than of the job around it.
+type programExit struct {
+	Code  int    `json:"code"`
+	Where string `json:"where"`
+}
 
-func (e programExit) Error() string { return fmt.Sprintf("%s %d", pod.ProgramExited, int(e)) }
+func (e programExit) Error() string {
+	return fmt.Sprintf("%s %d (%s)", pod.ProgramExited, e.Code, e.Where)
+}
 
 // Main runs the step that args name, and returns the exit code of the process.
 func Main(args []string) int {
@@ -51,8 +58,8 @@ func Main(args []string) int {
 	if err == nil {
 		err = a.run(step)
 	}
-	if code, ok := errors.AsType[programExit](err); ok {
-		return int(code)
+	if exit, ok := errors.AsType[programExit](err); ok {
+		return exit.Code
 	}
 	if err != nil {
 		logger.Print(err)

@@ -40,11 +40,13 @@ type crew struct {
 	fail    context.CancelCauseFunc
 	members []*member
 	acks    chan struct{}
+	// firstExit holds the first rank to fail. The others tend to fail because of it.
+	firstExit chan programExit
 }
 
 // newCrew starts calling every host, and keeps trying until each has answered or the crew has failed.
 func newCrew(ctx context.Context, hosts []string, dial dialFunc) *crew {
-	c := &crew{acks: make(chan struct{}, len(hosts))}
+	c := &crew{acks: make(chan struct{}, len(hosts)), firstExit: make(chan programExit, 1)}
 	c.ctx, c.fail = context.WithCancelCause(ctx)
 	for _, host := range hosts {
 		m := &member{host: host, problem: errors.New("no answer yet")}
@@ -64,7 +66,7 @@ func (c *crew) call(m *member, dial dialFunc) bool {
 		link, err := dial(c.ctx, m.host)
 		m.mu.Lock()
 		if m.problem = err; err == nil {
-			m.link, m.line = link, newLifeline(link, maxSilence)
+			m.link, m.line = link, newLifeline(link)
 		}
 		m.mu.Unlock()
 		if err == nil {
@@ -87,6 +89,11 @@ func (c *crew) listen(m *member) {
 			switch got.Kind {
 			case ack:
 				c.acks <- struct{}{}
+			case exited:
+				select {
+				case c.firstExit <- *got.Exit:
+				default:
+				}
 			case leaving:
 				c.fail(errors.New(got.Cause))
 			}

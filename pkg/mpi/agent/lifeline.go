@@ -20,13 +20,15 @@ const (
 	ping    messageKind = "ping"    // to a worker: ack
 	end     messageKind = "end"     // to a worker: exit, and fail if there is a Cause
 	ack     messageKind = "ack"     // from a worker
+	exited  messageKind = "exited"  // from a worker: one of its ranks has failed, with this Exit
 	leaving messageKind = "leaving" // from a worker: it has to stop, for this Cause
 )
 
 type message struct {
-	Kind   messageKind `json:"kind"`
-	Roster *roster     `json:"roster,omitempty"`
-	Cause  string      `json:"cause,omitempty"`
+	Kind   messageKind  `json:"kind"`
+	Roster *roster      `json:"roster,omitempty"`
+	Exit   *programExit `json:"exit,omitempty"`
+	Cause  string       `json:"cause,omitempty"`
 }
 
 // lifeline is a connection that notices when its other end is gone, even if that took its node along.
@@ -38,11 +40,11 @@ type lifeline struct {
 	err     error         // why; valid once broken is closed
 }
 
-func newLifeline(conn io.ReadWriteCloser, silence time.Duration) *lifeline {
+func newLifeline(conn io.ReadWriteCloser) *lifeline {
 	l := &lifeline{conn: conn, inbox: make(chan message), broken: make(chan struct{})}
-	go l.receive(silence)
+	go l.receive()
 	go func() {
-		for beats := time.Tick(silence / 10); ; {
+		for beats := time.Tick(maxSilence / 10); ; {
 			select {
 			case <-beats:
 				l.send(message{Kind: beat})
@@ -54,23 +56,35 @@ func newLifeline(conn io.ReadWriteCloser, silence time.Duration) *lifeline {
 	return l
 }
 
-func (l *lifeline) receive(silence time.Duration) {
+func (l *lifeline) receive() {
 	defer close(l.broken)
 	defer l.conn.Close()
 	decoder := json.NewDecoder(l.conn)
 	for {
 		var m message
-		watchdog := time.AfterFunc(silence, func() { l.conn.Close() })
+		watchdog := time.AfterFunc(maxSilence, func() { l.conn.Close() })
 		err := decoder.Decode(&m)
 		switch inTime := watchdog.Stop(); {
 		case !inTime:
-			l.err = fmt.Errorf("nothing was heard from it for %s", silence)
+			l.err = fmt.Errorf("nothing was heard from it for %s", maxSilence)
 			return
 		case err != nil:
 			l.err = errors.New("its connection closed")
 			return
 		case m.Kind != beat:
 			l.inbox <- m
+		}
+	}
+}
+
+// hangUp closes the connection, and drops what is still to be read.
+func (l *lifeline) hangUp() {
+	l.conn.Close()
+	for {
+		select {
+		case <-l.inbox:
+		case <-l.broken:
+			return
 		}
 	}
 }

@@ -47,5 +47,19 @@ func (a *agent) prepare() error {
 			return err
 		}
 	}
-	return a.setUpSSH()
+	if err := a.setUpSSH(); err != nil {
+		return err
+	}
+	return a.setUpSharedMemory()
+}
+
+// setUpSharedMemory keeps Open MPI from copying between ranks with process_vm_readv, if the runtime's
+// seccomp profile forbids that call. It would try for every large message, and print an error each time.
+func (a *agent) setUpSharedMemory() error {
+	if mayReadProcesses() {
+		return nil
+	}
+	dir := a.path(pod.Home, ".openmpi")
+	return errors.Join(os.Mkdir(dir, 0o755),
+		os.WriteFile(filepath.Join(dir, "mca-params.conf"), []byte("btl_vader_single_copy_mechanism = none\nsmsc = ^cma\n"), 0o644))
 }

@@ -1,12 +1,8 @@
 package agent
 
 import (
-	"encoding/json"
 	"errors"
-	"fmt"
-	"io/fs"
 	"os"
-	"os/exec"
 	"strings"
 	"syscall"
 )
@@ -43,32 +39,4 @@ func (a *agent) session() error {
 		return err
 	}
 	return syscall.Exec(shell, argv, os.Environ())
-}
-
-// rank is what mpirun starts. It turns into the user's program.
-func (a *agent) rank() error {
-	saved, err := os.ReadFile(a.path(commandFile))
-	if err != nil {
-		return err
-	}
-	var argv []string
-	if err := json.Unmarshal(saved, &argv); err != nil || len(argv) == 0 {
-		return fmt.Errorf("%s holds no command", a.path(commandFile))
-	}
-	path, err := exec.LookPath(argv[0])
-	if errors.Is(err, exec.ErrNotFound) {
-		// Open MPI looks in the working directory too.
-		if local, localErr := exec.LookPath("./" + argv[0]); localErr == nil {
-			path, err = local, nil
-		}
-	}
-	if err == nil || errors.Is(err, exec.ErrDot) {
-		err = syscall.Exec(path, argv, os.Environ())
-	}
-	dir, _ := os.Getwd()
-	logger.Printf("cannot run %s on %s, in directory %s: %v", argv[0], a.hostname, dir, err)
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-		return programExit(127)
-	}
-	return programExit(126)
 }

@@ -17,6 +17,9 @@ func (a *agent) work(ctx context.Context) error {
 	if err := a.saveContainer(); err != nil {
 		return err
 	}
+	if a.exits, err = a.watchRanks(); err != nil {
+		return err
+	}
 	listener, err := net.Listen("unix", a.path(lifelineSocket))
 	if err != nil {
 		return err
@@ -80,11 +83,11 @@ func (a *agent) serve(ctx context.Context, listener net.Listener) error {
 		return err
 	}
 	listener.Close()
-	defer conn.Close()
-	return a.follow(ctx, newLifeline(conn, maxSilence))
+	return a.follow(ctx, newLifeline(conn))
 }
 
 func (a *agent) follow(ctx context.Context, line *lifeline) error {
+	defer line.hangUp()
 	for {
 		select {
 		case m := <-line.inbox:
@@ -102,6 +105,8 @@ func (a *agent) follow(ctx context.Context, line *lifeline) error {
 				}
 				return nil
 			}
+		case exit := <-a.exits:
+			line.send(message{Kind: exited, Exit: &exit})
 		case <-line.broken:
 			return fmt.Errorf("%s died or was cut off: %w", a.leader(), line.err)
 		case <-ctx.Done():
