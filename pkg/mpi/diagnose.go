@@ -182,7 +182,10 @@ func (v *view) obstacleOf(p *corev1.Pod) obstacle {
 		}
 		return o
 	}
-	if warning, ok := v.warnings[p.UID]; ok && warning.Reason != "FailedScheduling" {
+	// A kubelet often needs a second try for a new pod's Secret.
+	warning, ok := v.warnings[p.UID]
+	passing := warning.Count <= 1 && strings.Contains(warning.Message, "failed to sync")
+	if ok && !passing && warning.Reason != "FailedScheduling" {
 		o.why = warning.Reason + ": " + warning.Message
 	}
 	return o

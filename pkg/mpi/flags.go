@@ -157,12 +157,13 @@ func (s *Spec) complete(state map[string]outcome) (faults []error) {
 		refuse(s.ranks > slots, "--ranks is %d, but the workers have only %d slots: raise --slots or --workers", s.ranks, slots)
 	}
 
-	if state["command"] == leftOut {
+	switch state["command"] {
+	case leftOut:
 		for _, t := range settings {
 			forLauncher := slices.Contains([]string{"ranks", "mpirunArgs", "launcherCPU", "launcherMemory"}, t.key)
 			refuse(forLauncher && state[t.key] != leftOut, "--%s needs a command: standing workers have no launcher", t.flag)
 		}
-	} else if state["command"] == accepted {
+	case accepted:
 		program := path.Base(s.command[0])
 		refuse(s.command[0] == "", "the command's first word is empty")
 		refuse(program == "mpirun" || program == "mpiexec",

@@ -16,15 +16,20 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// settleTime is how long the pods of a failed job get to report. The first to do so is seldom the cause.
-const settleTime = 5 * time.Second
+// How long the pods of a failed job get to end and report. The first to do so is seldom the cause.
+const (
+	settleStarting = 3 * time.Second
+	settleRunning  = 30 * time.Second // mpirun has to stop the ranks first
+)
 
 // follower watches a job by polling, which has no state to lose when the connection drops.
 type follower struct {
 	*Client
 	name    string
 	began   time.Time
-	reached bool // the cluster has answered at least once
+	reached bool      // the cluster has answered at least once
+	known   types.UID // of one of its Jobs, to tell it from a later namesake
+	wasUp   bool
 	said    map[string]bool
 }
 
@@ -88,10 +93,22 @@ func (f *follower) pause() time.Duration {
 	return min(100*time.Millisecond+time.Since(f.began)/30, 10*time.Second)
 }
 
+func (f *follower) refresh(ctx context.Context) (*view, error) {
+	v, err := f.lookAt(ctx, f.name)
+	if err != nil {
+		return nil, err
+	}
+	if f.known != "" && !slices.ContainsFunc(v.jobs, func(job *batchv1.Job) bool { return job.UID == f.known }) {
+		return nil, f.notFound(f.name)
+	}
+	f.known, f.wasUp = v.jobs[0].UID, f.wasUp || v.isUp()
+	return v, nil
+}
+
 // next returns the job's present state, and outwaits a lost connection.
 func (f *follower) next(ctx context.Context) (*view, error) {
 	for lost := false; ; lost = true {
-		v, err := f.lookAt(ctx, f.name)
+		v, err := f.refresh(ctx)
 		switch {
 		case err == nil:
 			if f.reached = true; lost {
@@ -188,13 +205,17 @@ func (f *follower) awaitEnd(ctx context.Context, v *view, out io.Writer) (*view,
 
 // settle returns the most telling state of a failed job. Its pods are being removed, and their reports with them.
 func (f *follower) settle(ctx context.Context, v *view) *view {
-	for began := time.Now(); time.Since(began) < settleTime; {
+	limit := settleStarting
+	if f.wasUp {
+		limit = settleRunning
+	}
+	for began := time.Now(); time.Since(began) < limit; {
 		_, err := v.result()
 		running := slices.ContainsFunc(v.pods, func(p *corev1.Pod) bool { return hasStarted(p) && !hasEnded(p) })
 		if err == nil || errors.As(err, new(exitError)) || !running || sleep(ctx, 250*time.Millisecond) != nil {
 			break
 		}
-		if later, err := f.lookAt(ctx, f.name); err == nil {
+		if later, err := f.refresh(ctx); err == nil {
 			v = later.remembering(v)
 		}
 	}

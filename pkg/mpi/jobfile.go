@@ -72,14 +72,19 @@ func onlyDocument(data []byte) (*yaml.Node, error) {
 	}
 }
 
-// explainSyntax names the invisible causes of a syntax error, which the parser does not.
+// explainSyntax names the causes of a syntax error that come from pasting and saving.
 func explainSyntax(data []byte, err error) error {
 	if strings.Contains(err.Error(), "UTF-8") {
 		return fmt.Errorf("%w: save the file as UTF-8", err)
 	}
 	for i, line := range strings.Split(string(data), "\n") {
-		if indent := strings.TrimLeft(line, " "); strings.HasPrefix(indent, "\t") || strings.HasPrefix(indent, "\u00a0") {
-			return fmt.Errorf("%w (line %d is indented with a tab or a no-break space: use plain spaces)", err, i+1)
+		switch text := strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(text, "\t"):
+			return fmt.Errorf("%w (line %d is indented with a tab: use spaces)", err, i+1)
+		case strings.Contains(text, "\u00a0"):
+			return fmt.Errorf("%w (line %d has a no-break space, as pasted text may: retype it)", err, i+1)
+		case strings.HasPrefix(text, "```"):
+			return fmt.Errorf("%w (line %d is a Markdown fence: remove it)", err, i+1)
 		}
 	}
 	return err
@@ -121,6 +126,8 @@ func (f *jobFile) read(s *setting, node *yaml.Node) {
 		switch {
 		case item.Kind != yaml.ScalarNode:
 			f.fault(item, "%s: expected plain text here, as the flag takes it; quote it if it holds \": \", [ or {", s.key)
+		case !strings.HasPrefix(item.Tag, "!!"):
+			f.fault(item, "%s: YAML takes %s for a tag and drops it; quote the value", s.key, item.Tag)
 		case isEmpty(item) && prefix == "":
 			f.fault(item, "%s: an empty item; write \"\" if that is meant", s.key)
 		default:

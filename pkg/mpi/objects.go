@@ -119,7 +119,12 @@ func (s *Spec) job(name, role string, template corev1.PodTemplateSpec) *batchv1.
 	job := &batchv1.Job{
 		TypeMeta:   metav1.TypeMeta{APIVersion: "batch/v1", Kind: "Job"},
 		ObjectMeta: s.meta(name, role),
-		Spec:       batchv1.JobSpec{BackoffLimit: new(int32(0)), Template: template},
+		Spec: batchv1.JobSpec{
+			BackoffLimit: new(int32(0)),
+			// Or deleting one worker would stop the others in the same instant, and hide which was the cause.
+			PodReplacementPolicy: new(batchv1.Failed),
+			Template:             template,
+		},
 	}
 	if s.deadline > 0 {
 		// A Job's deadline deletes its pods, and their output with them; a pod's own keeps it.

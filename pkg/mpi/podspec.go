@@ -42,6 +42,8 @@ var environment = map[string]string{
 	// MPICH. It would lay the launcher's environment over the workers' own, which names their devices.
 	"HYDRA_HOST_FILE": path.Join(pod.Dir, pod.MPICHHostfile),
 	"HYDRA_ENV":       "none",
+	// It would also abort where seccomp or Yama keeps one rank from reading another's memory.
+	"MPIR_CVAR_CH4_CMA_ENABLE": "0",
 }
 
 // literal keeps Kubernetes from expanding $(NAME), and from halving $$, in an argument or a variable.

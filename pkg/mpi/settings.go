@@ -67,7 +67,7 @@ var settings = []*setting{
 	{"workdir", "workdir", single, "", "working `DIRECTORY` (default the image's)",
 		one(func(s *Spec) *string { return &s.workdir }, parsePath)},
 	{"env", "env", pairs, "", "set a variable, as `NAME=VALUE`",
-		keyed(func(s *Spec) *map[string]string { return &s.env }, validation.IsEnvVarName, nil)},
+		keyed(func(s *Spec) *map[string]string { return &s.env }, isVariableName, nil)},
 
 	{"cpu", "cpu", single, "", "request and limit of `CPUS` for each worker",
 		limit(func(s *Spec) corev1.ResourceList { return s.worker }, corev1.ResourceCPU, parseCPU)},

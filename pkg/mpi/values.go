@@ -154,6 +154,7 @@ func parseObjectName(text string) (string, error) {
 
 var (
 	imagePattern    = regexp.MustCompile(`^[\w\[][\w.:/@\[\]-]*$`)
+	variablePattern = regexp.MustCompile(`^[a-zA-Z_]\w*$`)
 	userNamePattern = regexp.MustCompile(`^[a-zA-Z_][\w.-]{0,31}$`)
 )
 
@@ -222,6 +223,14 @@ func parseToleration(text string) (corev1.Toleration, error) {
 		}
 	}
 	return t, asError(append(validation.IsQualifiedName(key), validation.IsValidLabelValue(value)...))
+}
+
+// isVariableName is stricter than Kubernetes, since the shell on the way to a rank may drop other names.
+func isVariableName(name string) []string {
+	if !variablePattern.MatchString(name) {
+		return []string{"a variable's name has only letters, digits and '_', and starts with no digit"}
+	}
+	return nil
 }
 
 // isFreeKey checks the key of a label or an annotation.
