@@ -96,12 +96,13 @@ func checkEntry(ctx context.Context, r *report, entry config.Settings, scratch s
 	if !r.step(ctx, "start the driver", t.start) {
 		return
 	}
-	defer t.stop()
+	defer func() { t.stop() }()
 	if !r.step(ctx, "create a volume", t.create) {
 		return
 	}
 	defer r.step(always, "purge it and free its project", t.awaitPurge)
 	defer r.step(always, "delete it", t.delete)
+	defer r.step(always, "restart the driver", t.restart)
 	defer r.step(always, "unmount it", t.unmount)
 	if !r.step(ctx, "mount it", t.mount) || !r.step(ctx, "write to it", t.write) || !r.step(ctx, "read from a second mount", t.read) {
 		return

@@ -169,6 +169,12 @@ func (t *trial) unmount(ctx context.Context) error {
 	return errors.Join(faults...)
 }
 
+// restart also releases the client mounts. They keep files open for reuse, which would delay the project's release.
+func (t *trial) restart(ctx context.Context) error {
+	t.stop()
+	return t.start(ctx)
+}
+
 func (t *trial) delete(ctx context.Context) error {
 	_, err := t.controller.DeleteVolume(ctx, &csi.DeleteVolumeRequest{VolumeId: t.id})
 	return err

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -109,5 +110,25 @@ func (s *Site) AwaitEmpty(below string) {
 			s.t.Logf("still kept: %q", kept)
 		}
 	}()
-	Eventually(s.t, "all is purged", func() bool { return len(s.Kept(below)) == 0 })
+	dropped := time.Now()
+	Eventually(s.t, "all is purged", func() bool {
+		if time.Since(dropped) > 2*time.Second {
+			DropLockCaches(s.t)
+			dropped = time.Now()
+		}
+		return len(s.Kept(below)) == 0
+	})
+}
+
+// DropLockCaches makes this host's Lustre clients close what they keep open for reuse.
+// An unlinked file or directory otherwise counts against its project for many minutes.
+func DropLockCaches(t testing.TB) {
+	if !OnLustre() {
+		return
+	}
+	files, err := filepath.Glob("/sys/fs/lustre/ldlm/namespaces/*-mdc-*/lru_size")
+	require.NoError(t, err)
+	for _, file := range files {
+		_ = os.WriteFile(file, []byte("clear"), 0) // its mount may be going away
+	}
 }
