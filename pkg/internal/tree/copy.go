@@ -31,6 +31,7 @@ type copier struct {
 	creator
 	opts                 Options
 	srcLustre, dstLustre bool
+	nodev                bool // no device in the source can be opened
 	dstID                identity
 	links                *linkTable
 	commits              commits
@@ -59,21 +60,17 @@ type place struct {
 	striping *striping
 }
 
-// source is a file that is ready to be copied.
-type source struct {
-	file
-	status
-	xattrs []string
-	layout []byte // of a regular file
-	target string // of a symbolic link
-}
-
 func (c *copier) run(ctx context.Context, dst, src *os.File) (err error) {
 	top := newDir[pending](nil, "", noFD, noFD)
 	defer top.close()
 	defer c.commits.close()
 	if top.fd, err = openTop(src); err != nil {
 		return fmt.Errorf("source: %w", err)
+	}
+	if view, fd := withoutDevices(top.fd); view != noFD {
+		defer release(view)
+		release(top.fd)
+		top.fd, c.nodev = fd, true
 	}
 	if top.twin, err = openTop(dst); err != nil {
 		return fmt.Errorf("destination: %w", err)
@@ -151,7 +148,7 @@ func (c *copier) end(ctx context.Context, top *dir[pending]) error {
 }
 
 func (c *copier) visit(ctx context.Context, d *dir[pending], e entry) (*dir[pending], error) {
-	src, err := c.lookup(d.fd, e.name)
+	src, err := c.lookup(d.fd, e)
 	if src == nil {
 		return nil, err
 	}
@@ -169,76 +166,6 @@ func (c *copier) visit(ctx context.Context, d *dir[pending], e entry) (*dir[pend
 		return nil, nil
 	}
 	return child, err
-}
-
-// lookup gives nil for a name that is to be left out.
-func (c *copier) lookup(dir int, name string) (*source, error) {
-	const attempts = 8
-	var failed identity
-	for range attempts {
-		pinned, err := pin(dir, name)
-		if vanished(err) || errors.Is(err, errMountPoint) {
-			break
-		}
-		if err != nil {
-			return nil, err
-		}
-		src, err := c.prepare(pinned)
-		if !vanished(err) {
-			release(pinned)
-			return src, err
-		}
-		// On Lustre a pin does not keep a file, so it may have been replaced.
-		// If it is still there, it has lost an object, and that must be told.
-		id, idErr := identify(pinned)
-		release(pinned)
-		if idErr == nil && id == failed {
-			return nil, err
-		}
-		failed = id
-	}
-	return nil, nil
-}
-
-// prepare reads all about a pinned file before any of its copy is made, so that
-// a file that vanishes leaves nothing behind. The source has its own descriptor.
-func (c *copier) prepare(pinned int) (*source, error) {
-	st, err := stat(pinned)
-	if err != nil {
-		return nil, err
-	}
-	src := &source{status: st}
-	switch src.kind() {
-	case unix.S_IFDIR:
-		src.fd, err = openDir(pinned, ".")
-	case unix.S_IFREG:
-		src.fd, err = openPinned(pinned)
-	default:
-		src.pinned = true
-		src.fd, err = duplicate(pinned)
-	}
-	if err != nil {
-		return nil, err
-	}
-	if src.kind() == unix.S_IFLNK {
-		src.target, err = readLink(pinned)
-	} else {
-		src.xattrs, err = src.xattrNames()
-	}
-	if err == nil && src.kind() == unix.S_IFREG && c.srcLustre && c.dstLustre {
-		src.layout, err = fileTemplate(src.fd)
-	}
-	if err != nil {
-		release(src.fd)
-		return nil, err
-	}
-	return src, nil
-}
-
-func readLink(pinned int) (string, error) {
-	buf := make([]byte, unix.PathMax)
-	n, err := retry("readlink", func() (int, error) { return unix.Readlinkat(pinned, "", buf) })
-	return string(buf[:max(n, 0)]), err
 }
 
 func makeDir(parent int, name string, mode uint32) (int, error) {

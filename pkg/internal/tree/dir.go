@@ -21,10 +21,10 @@ const (
 
 var listings = sync.Pool{New: func() any { return new([listingSize]byte) }}
 
-// entry is a name in a directory. Its type is a hint, which may be out of date or unknown.
+// entry is a name in a directory.
 type entry struct {
-	name  string
-	isDir bool
+	name string
+	kind uint32 // an S_IF constant, or 0; only a hint, since it may be out of date
 }
 
 // dir is a directory that a walk has entered and not yet finished. T is what
@@ -83,7 +83,7 @@ func (d *dir[T]) next() (entry, error) {
 		d.resume = int64(binary.NativeEndian.Uint64(record[8:]))
 		name, _, _ := bytes.Cut(record[19:], []byte{0})
 		if string(name) != "." && string(name) != ".." {
-			return entry{name: string(name), isDir: record[18] == unix.DT_DIR}, nil
+			return entry{name: string(name), kind: uint32(record[18]) << 12}, nil
 		}
 	}
 	return entry{}, io.EOF

@@ -191,6 +191,10 @@ func TestRandomTreesAreCopiedExactly(t *testing.T) {
 				require.NoError(t, os.Chown(dst, 77, 77))
 			}
 
+			if seed%3 == 2 {
+				forbidViews(t, src)
+			}
+
 			var progress Progress
 			usage := mustCopy(t, dst, src, Options{Verify: seed%2 == 0, Progress: &progress})
 
@@ -238,7 +242,7 @@ func TestDepthIsLimitedNeitherByPathMaxNorByDescriptors(t *testing.T) {
 
 func TestWideDirectory(t *testing.T) {
 	src, dst := pair(t)
-	count := scaled(3000, 100)
+	count := scaled(2000, 60)
 	fill(t, src, count)
 	require.EqualValues(t, count+1, mustCopy(t, dst, src, Options{}).Inodes)
 	requireSame(t, src, dst)

@@ -211,6 +211,15 @@ func mount(t testing.TB, source, target, fsType string, flags uintptr, data stri
 	t.Cleanup(func() { require.NoError(t, unix.Unmount(target, unix.MNT_DETACH)) })
 }
 
+// forbidViews makes a copy of dir do without a mount of its own, as where it lacks the right.
+func forbidViews(t testing.TB, dir string) {
+	t.Helper()
+	mount(t, dir, dir, "", unix.MS_BIND, "")
+	require.NoError(t, unix.Mount("", dir, "", unix.MS_UNBINDABLE, ""))
+	view, _ := withoutDevices(int(open(t, dir).Fd()))
+	require.Equal(t, noFD, view)
+}
+
 func open(t testing.TB, path string) *os.File {
 	t.Helper()
 	f, err := os.Open(path)

@@ -86,11 +86,19 @@ func swapper(t *testing.T, top string, o outsider) func() {
 }
 
 func TestCopyStaysInsideWhileLinksAreSwappedIn(t *testing.T) {
-	o := newOutsider(t)
-	src, copies := pair(t)
+	t.Run("through a mount of its own", func(t *testing.T) { copyWhileSwapping(t, workDir(t)) })
+	t.Run("by pinning", func(t *testing.T) {
+		src := workDir(t)
+		forbidViews(t, src)
+		copyWhileSwapping(t, src)
+	})
+}
+
+func copyWhileSwapping(t *testing.T, src string) {
+	o, copies := newOutsider(t), workDir(t)
 	stop := meddle(t, swapper(t, src, o))
 	files := 0
-	for round := range scaled(40, 4) {
+	for round := range scaled(30, 3) {
 		dst := mkdir(t, copies, strconv.Itoa(round))
 		mustCopy(t, dst, src, Options{})
 		_, err := Measure(t.Context(), open(t, src))
@@ -106,6 +114,28 @@ func TestCopyStaysInsideWhileLinksAreSwappedIn(t *testing.T) {
 	stop()
 	require.NotZero(t, files)
 	o.requireUntouched(t)
+}
+
+func TestDeviceOrFIFOThatWasListedAsAFile(t *testing.T) {
+	needRealRoot(t)
+	dir := workDir(t)
+	require.NoError(t, unix.Mknod(filepath.Join(dir, "device"), unix.S_IFCHR|0o666, int(unix.Mkdev(60, 77))))
+	require.NoError(t, unix.Mkfifo(filepath.Join(dir, "fifo"), 0o666))
+	view, fd := withoutDevices(int(open(t, dir).Fd()))
+	require.NotEqual(t, noFD, view)
+	defer release(view, fd)
+
+	// No driver has this number: had the kernel looked for one, the error would be ENXIO.
+	_, err := openWithoutWaiting(fd, "device")
+	require.ErrorIs(t, err, unix.EACCES)
+	c := copier{nodev: true}
+	for name, kind := range map[string]uint32{"device": unix.S_IFCHR, "fifo": unix.S_IFIFO} {
+		src, err := c.lookup(fd, entry{name: name, kind: unix.S_IFREG})
+		require.NoError(t, err)
+		release(src.fd)
+		require.Equal(t, kind, src.kind())
+		require.True(t, src.pinned)
+	}
 }
 
 func TestRemoveStaysInsideWhileLinksAreSwappedIn(t *testing.T) {

@@ -69,7 +69,7 @@ type remover struct {
 }
 
 func (r *remover) pass(ctx context.Context, name string) error {
-	fd, err := r.unlinkOrOpen(r.outside, entry{name: name, isDir: true})
+	fd, err := r.unlinkOrOpen(r.outside, entry{name: name, kind: unix.S_IFDIR})
 	if fd == noFD {
 		return r.outside.fail(name, err)
 	}
@@ -112,7 +112,7 @@ func (r *remover) note(d *dir[struct{}], name string, err error) {
 
 // unlinkOrOpen opens the entry if it is a directory. Otherwise it deletes it and gives noFD.
 func (r *remover) unlinkOrOpen(d *dir[struct{}], e entry) (int, error) {
-	if !e.isDir {
+	if e.kind != unix.S_IFDIR {
 		if err := r.unlink(d, e.name, 0); !errors.Is(err, unix.EISDIR) {
 			return noFD, err
 		}

@@ -2,8 +2,8 @@
 //
 // A tree is untrusted and may change while the work goes on. So every step is
 // one name looked up in an open directory: no link is followed, no mount is
-// crossed, and nothing is opened before it is known to be a directory or a
-// regular file. The package needs Linux 5.8 and a mounted /proc.
+// crossed, no device is opened and no FIFO is waited for.
+// The package needs Linux 5.8 and a mounted /proc.
 package tree
 
 import (
