@@ -120,7 +120,15 @@ func TestBelowAnExaFSWithAProjectOfItsOwn(t *testing.T) {
 func TestWhereNewDirectoriesAreStripedOverMDTs(t *testing.T) {
 	site, d := start(t)
 	run(t, "lfs", "setdirstripe", "-D", "-c", "-1", site.Dir)
-	wholeLife(t, site, d)
+	id := d.Create("v", 32*rig.MiB, nil)
+	site.Write("v/sub/file", "text")
+	project := projectOf(t, site.Path("v/sub/file"))
+	assert.EqualValues(t, 32<<10, quotaOf(t, project).limitKiB)
+	d.Delete(id)
+	// Not waiting for the project: an MDS may keep a removed stripe in its cache, and count it, until memory runs short.
+	t.Cleanup(func() { run(t, "lfs", "setquota", "-p", project, "-B", "0", rig.LustreDir()) })
+	rig.Eventually(t, "the data is purged", func() bool { return len(site.Kept("")) <= 1 })
+	assert.NoDirExists(t, site.Path("v"))
 }
 
 func TestOnAFileSystemWithADefaultProjectQuota(t *testing.T) {

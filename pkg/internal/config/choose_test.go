@@ -95,7 +95,7 @@ func TestALayoutOfTheOtherKindReplacesTheOld(t *testing.T) {
 		{values{"stripeCount": "2", "ostPool": "flash"}, "-c 2 -p flash"},
 		{values{"stripeSize": "1Mi"}, "-c 2 -S 1048576 -p flash"},
 		{values{"progressiveLayout": "-E 1M -c 1 -E -1 -p disk"}, "-E 1048576 -c 1 -p flash -E -1 -c 1 -p disk"},
-		{values{"stripeCount": "-1", "ostPool": "none"}, "-c -1"},
+		{values{"stripeCount": "-1", "ostPool": "none"}, "-c -1 -p none"},
 	} {
 		s, err := parameters(t, step.class, InAttributesClass).Over(Settings{})
 		require.NoError(t, err)

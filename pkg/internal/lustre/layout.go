@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -33,18 +35,20 @@ type Layout struct {
 // IsZero reports whether the layout asks for nothing.
 func (l Layout) IsZero() bool { return l.Striping == Striping{} && len(l.Components) == 0 }
 
+// noPool asks for no pool, as it does of lfs. An empty name keeps the pool that a directory has.
+const noPool = "none"
+
+func (l Layout) poolNames() []string {
+	names := []string{l.Pool}
+	for _, c := range l.Components {
+		names = append(names, c.Pool)
+	}
+	return names
+}
+
 // Pools lists the OST pools that the layout names.
 func (l Layout) Pools() []string {
-	var pools []string
-	if l.Pool != "" {
-		pools = append(pools, l.Pool)
-	}
-	for _, c := range l.Components {
-		if c.Pool != "" {
-			pools = append(pools, c.Pool)
-		}
-	}
-	return pools
+	return slices.DeleteFunc(l.poolNames(), func(name string) bool { return name == "" || name == noPool })
 }
 
 // String gives the layout as the options of `lfs setstripe`.
@@ -76,7 +80,15 @@ func (s Striping) options() string {
 
 // SetLayout sets a directory's default layout. Lustre accepts a pool that does not exist: see Client.Pools.
 func SetLayout(dir *os.File, layout Layout) error {
-	if err := unix.Fsetxattr(int(dir.Fd()), "lustre.lov", layout.encode(), 0); err != nil {
+	const attribute = "lustre.lov"
+	var err error
+	if slices.Contains(layout.poolNames(), noPool) {
+		err = unix.Fremovexattr(int(dir.Fd()), attribute)
+	}
+	if err == nil || errors.Is(err, unix.ENODATA) {
+		err = unix.Fsetxattr(int(dir.Fd()), attribute, layout.encode(), 0)
+	}
+	if err != nil {
 		return fmt.Errorf("give %s the layout %q: %w", dir.Name(), layout, err)
 	}
 	return nil
@@ -119,7 +131,7 @@ func appendWire[T plainHeader | progressiveHeader | componentHeader](to []byte, 
 
 func (s Striping) encode() []byte {
 	header := plainHeader{Magic: magicPlain, Pattern: patternRAID0, Size: uint32(s.Size), Count: uint16(s.Count), First: anyOST}
-	if s.Pool == "" {
+	if s.Pool == "" || s.Pool == noPool {
 		return appendWire(nil, header)
 	}
 	header.Magic = magicPool

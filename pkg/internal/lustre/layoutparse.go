@@ -50,13 +50,10 @@ func ParseStripeSize(text string) (int64, error) {
 	return size, nil
 }
 
-// ParsePool reads the name of an OST pool. "none" is no pool, as for lfs.
+// ParsePool reads the name of an OST pool.
 func ParsePool(text string) (string, error) {
 	if !poolPattern.MatchString(text) {
 		return "", errors.New("want a pool's name without the file system's: 1 to 15 letters, digits, '-' or '_'")
-	}
-	if text == "none" {
-		return "", nil
 	}
 	return text, nil
 }

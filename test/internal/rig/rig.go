@@ -112,7 +112,11 @@ func NeedRealRoot(t testing.TB) {
 // Eventually waits for a condition. The limit is only there to end a test that has failed.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	for giveUp := time.Now().Add(3 * time.Minute); !condition(); time.Sleep(25 * time.Millisecond) {
+	pause := 25 * time.Millisecond
+	if OnLustre() {
+		pause *= 10
+	}
+	for giveUp := time.Now().Add(3 * time.Minute); !condition(); time.Sleep(pause) {
 		require.True(t, time.Now().Before(giveUp), "gave up waiting until %s", what)
 	}
 }
