@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -60,13 +61,11 @@ func TestExamples(t *testing.T) {
 		}},
 	}
 
-	unrun, err := filepath.Glob(filepath.Join(kube.Repo, "deploy/examples/*"))
+	unrun, err := fs.Glob(os.DirFS(kube.Repo), "deploy/examples/*")
 	require.NoError(t, err)
 	for _, example := range examples {
-		path := filepath.Join(kube.Repo, "deploy/examples", example.name+".yaml")
-		manifest, err := os.ReadFile(path)
-		require.NoError(t, err)
-		apply(t, ns, string(manifest))
+		path := "deploy/examples/" + example.name + ".yaml"
+		apply(t, ns, readRepoFile(t, path))
 		require.True(t, t.Run(example.name, example.check))
 		unrun = slices.DeleteFunc(unrun, func(other string) bool { return other == path })
 	}

@@ -17,7 +17,7 @@ import (
 )
 
 // everyKind names each kind of object that an install makes.
-const everyKind = "csidrivers,scc,clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,secrets,deployments,daemonsets,pods"
+const everyKind = "csidrivers,securitycontextconstraints,clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,secrets,deployments,daemonsets,pods"
 
 // withoutDriver readies the cluster for a test that installs the driver itself, in a namespace that
 // it prepares as the install guide does.

@@ -108,7 +108,7 @@ func TestMigrationFromDDN(t *testing.T) {
 	expand(t, ns, "old", "2Gi")
 	writer.remove(t)
 	reader.remove(t)
-	oc(t, "delete", "-n", ns, "pvc", "old")
+	oc(t, "delete", "-n", ns, "pvc", "--all")
 	awaitVolumesDeleted(t, ns)
 	awaitPurged(t, ddnVolume)
 }
@@ -141,7 +141,7 @@ func requireNothingOfDDN(t *testing.T) {
 	t.Helper()
 	names := oc(t, "get", "serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings", "-A", "-o", "name")
 	require.Empty(t, regexp.MustCompile(`\S+/(sa-driver|exascaler-driver-role)\S*`).FindAllString(names, -1))
-	require.Equal(t, "[] false", oc(t, "get", "scc", "sa-driver", "-o", "jsonpath={.users} {.allowHostPID}"))
+	require.Equal(t, "[] false", oc(t, "get", "securitycontextconstraints", "sa-driver", "-o", "jsonpath={.users} {.allowHostPID}"))
 	require.Equal(t, "File", oc(t, "get", "csidriver", cluster.DriverName, "-o", "jsonpath={.spec.fsGroupPolicy}"))
 	require.Equal(t, "exascaler-csi-node exascaler-csi-node",
 		oc(t, "get", "pods", "-A", "-l", "app=exascaler-csi-node", "-o", "jsonpath={.items[*].spec.serviceAccountName}"))

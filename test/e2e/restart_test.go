@@ -11,7 +11,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/exascaler-csi/exascaler-csi/test/e2e/cluster"
 )
@@ -49,19 +48,16 @@ func TestProvisioningOutlivesTheLeader(t *testing.T) {
 	createClaim(t, ns, "before", cluster.StorageClass)
 	boundVolume(t, ns, "before")
 
-	// A holder's name ends in its host's, which on the host's network is the node's.
-	lease, err := kube.Client.CoordinationV1().Leases(cluster.DriverNamespace).Get(t.Context(), "exa-csi-ddn-com", metav1.GetOptions{})
-	require.NoError(t, err)
-	var leader, standby corev1.Pod
-	for _, pod := range driverPods(t, "controller") {
-		if strings.HasSuffix(*lease.Spec.HolderIdentity, pod.Spec.NodeName) {
-			leader = pod
-		} else {
-			standby = pod
-		}
+	provisioned := func(pod corev1.Pod, claim string) bool {
+		return strings.Contains(oc(t, "logs", "-n", pod.Namespace, pod.Name, "-c", "csi-provisioner"), ns+"/"+claim)
 	}
-	require.NotEmpty(t, leader.Name, "the lease is held by %s", *lease.Spec.HolderIdentity)
-	require.NotEmpty(t, standby.Name, "the replicas did not spread over the nodes")
+	pods := driverPods(t, "controller")
+	require.Len(t, pods, 2)
+	leader, standby := pods[0], pods[1]
+	if provisioned(standby, "before") {
+		leader, standby = standby, leader
+	}
+	require.False(t, provisioned(standby, "before"), "only one replica may lead")
 
 	// With the nodes cordoned no replacement starts, so the standby has to take over.
 	oc(t, "adm", "cordon", "-l", corev1.LabelOSStable)
@@ -73,7 +69,7 @@ func TestProvisioningOutlivesTheLeader(t *testing.T) {
 	createClaim(t, ns, "after", cluster.StorageClass)
 	boundVolume(t, ns, "after")
 	expand(t, ns, "before", "2Gi")
-	require.Contains(t, oc(t, "logs", "-n", standby.Namespace, standby.Name, "-c", "csi-provisioner"), ns+"/after")
+	require.True(t, provisioned(standby, "after"))
 }
 
 // kill deletes a pod and gives its processes no time to stop.

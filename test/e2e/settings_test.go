@@ -3,8 +3,10 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -24,27 +26,38 @@ exascaler_map:
   west: {exaFS: "local:` + cluster.LocalDir + `/west", mountPoint: /west, zone: west}
 `
 
+// What the driver logs when it sees a changed config.
+const (
+	configTaken   = "The changed config is in force"
+	configRefused = "The changed config is broken"
+)
+
 // useConfig changes the config Secret until the test ends.
-func useConfig(t *testing.T, config string) {
+func useConfig(t *testing.T, config, verdict string) {
 	t.Helper()
-	t.Cleanup(func() { setConfig(t, cluster.DriverConfig) })
-	setConfig(t, config)
+	t.Cleanup(func() { setConfig(t, cluster.DriverConfig, configTaken) })
+	setConfig(t, config, verdict)
 }
 
-func setConfig(t *testing.T, config string) {
+// setConfig changes the config Secret and waits until each of the driver's pods has logged the verdict anew.
+func setConfig(t *testing.T, config, verdict string) {
 	t.Helper()
+	verdicts := func(pod string) int { return strings.Count(oc(t, "logs", "-n", cluster.DriverNamespace, pod), verdict) }
+	before := map[string]int{}
+	for _, pod := range append(driverPods(t, "controller"), driverPods(t, "node")...) {
+		before[pod.Name] = verdicts(pod.Name)
+	}
 	require.NoError(t, kube.SetDriverConfig(lasting(t), cluster.DriverNamespace, config))
 	// kubelet refreshes a pod's Secrets about once a minute, and whenever the pod changes.
-	oc(t, "annotate", "-n", cluster.DriverNamespace, "pods", "--all", "--overwrite", fmt.Sprint("refreshed=", time.Now().UnixNano()))
-}
-
-// awaitConfigValid waits until all of the driver's pods report the metric so.
-func awaitConfigValid(t *testing.T, valid string) {
-	t.Helper()
-	for role, port := range map[string]string{"controller": controllerMetricsPort, "node": nodeMetricsPort} {
-		for _, pod := range driverPods(t, role) {
-			awaitMetrics(t, pod.Status.HostIP, port, "exa_csi_config_valid "+valid)
-		}
+	oc(t, "annotate", "-n", cluster.DriverNamespace, "pods", "--overwrite", "-l", "app.kubernetes.io/name=exascaler-csi",
+		fmt.Sprint("refreshed=", time.Now().UnixNano()))
+	for pod, count := range before {
+		await(t, pod+" to see the config", func(context.Context) error {
+			if verdicts(pod) == count {
+				return fmt.Errorf("it has not logged %q", verdict)
+			}
+			return nil
+		})
 	}
 }
 
@@ -56,14 +69,13 @@ func TestConfigChangesWithoutRestart(t *testing.T) {
 	before := containers()
 	require.NotEmpty(t, before)
 
-	useConfig(t, "exascaler_map: [broken")
+	useConfig(t, "exascaler_map: [broken", configRefused)
 	ns := newNamespace(t)
-	awaitConfigValid(t, "0")
-	assert.Contains(t, oc(t, "logs", "-n", cluster.DriverNamespace, "daemonset/exascaler-csi-node"), "exascaler-csi-file-driver-config.yaml")
+	awaitMetrics(t, kube.Nodes[0].IP, nodeMetricsPort, "exa_csi_config_valid 0")
 	startWithVolume(t, ns, "last-good", cluster.StorageClass)
 
-	setConfig(t, cluster.DriverConfig+"  added: {exaFS: 'local:"+cluster.LocalDir+"/added', volumeDirPermissions: 0775}\n")
-	awaitConfigValid(t, "1")
+	setConfig(t, cluster.DriverConfig+"  added: {exaFS: 'local:"+cluster.LocalDir+"/added', volumeDirPermissions: 0775}\n", configTaken)
+	awaitMetrics(t, kube.Nodes[0].IP, nodeMetricsPort, "exa_csi_config_valid 1")
 	apply(t, ns, classYAML(ns, "parameters: {configName: added}"))
 	assert.Equal(t, "2775", startWithVolume(t, ns, "added", ns).sh(t, "stat -c %a /data"))
 	assert.DirExists(t, filepath.Join(kube.SharedDir, "added", boundVolume(t, ns, "added").Name))
@@ -72,11 +84,7 @@ func TestConfigChangesWithoutRestart(t *testing.T) {
 
 func TestZones(t *testing.T) {
 	needDriver(t)
-	// A config that is broken for a moment shows when each pod has the next one.
-	useConfig(t, "exascaler_map: [broken")
-	awaitConfigValid(t, "0")
-	setConfig(t, zonedConfig)
-	awaitConfigValid(t, "1")
+	useConfig(t, zonedConfig, configTaken)
 	const late = "volumeBindingMode: WaitForFirstConsumer\n"
 
 	t.Run("unlabelled nodes", func(t *testing.T) {
