@@ -46,12 +46,12 @@ lint: ## Run golangci-lint and go vet on all code
 
 test-lustre: ## Build the Lustre tests into bin/lustre-tests/, and run them if LUSTRE_SOURCE=NIDS:/fs is given
 	go build -ldflags '$(LDFLAGS)' -o bin/lustre-tests/ ./cmd/exascaler-csi
-	go test -c -tags lustre,bench -o bin/lustre-tests/ ./test/sanity ./test/lustre ./test/bench ./pkg/internal/tree
+	go test -c -tags lustre,bench -o bin/lustre-tests/ ./test/sanity ./test/driver ./test/lustre ./test/fault ./test/bench ./pkg/internal/tree
 	cp test/lustre/run.sh bin/lustre-tests/run
 	$(if $(LUSTRE_SOURCE),bin/lustre-tests/run '$(LUSTRE_SOURCE)',@echo 'On a Lustre client, as root: bin/lustre-tests/run NIDS:/fs')
 
 bench: ## Measure speed against the standard tools, on Lustre if LUSTRE_SOURCE is given
-	LUSTRE_SOURCE='$(LUSTRE_SOURCE)' go test -tags bench -run '^$$' -bench . -benchtime 1x -timeout 2h ./test/bench
+	LUSTRE_SOURCE='$(LUSTRE_SOURCE)' go test -tags bench -p 1 -run '^$$' -bench . -benchtime 1x -timeout 2h ./test/bench ./pkg/internal/tree
 
 image: ## Build the container image IMAGE
 	$(BUILDER) build --tag '$(IMAGE)' --build-arg 'VERSION=$(VERSION)' --build-arg 'IMAGE=$(IMAGE)' $(BUILDER_FLAGS) .
@@ -77,7 +77,7 @@ check-dist: dist ## Run the self-test from that tarball, and from a build of a f
 	test/dist.sh dist/$(DIST).tar.gz '$(IMAGE)'
 
 e2e: build e2e-tools ## Test the manifests on a two-node Kubernetes, as root; RUN=regexp picks tests
-	$(wildcard test/e2e/mpi-tools.sh)
+	test/e2e/mpi-tools.sh
 	go test -tags e2e -count 1 -v -parallel 4 -timeout 40m -run '$(value RUN)' ./test/e2e
 
 cluster: build e2e-tools ## Run that Kubernetes with the driver installed, until Ctrl-C
