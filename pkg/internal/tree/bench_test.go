@@ -48,7 +48,9 @@ func cold(b *testing.B, dir string, work func()) float64 {
 	// A Lustre client caches under its locks, and the kernel does not drop those.
 	locks, _ := filepath.Glob("/sys/fs/lustre/ldlm/namespaces/*-[mo][ds]c-[^M]*/lru_size")
 	for _, lru := range locks {
-		require.NoError(b, os.WriteFile(lru, []byte("clear"), 0))
+		if err := os.WriteFile(lru, []byte("clear"), 0); !vanished(err) { // as another client mount may
+			require.NoError(b, err)
+		}
 	}
 	if err := os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0); err != nil {
 		b.Log("the caches stay warm:", err)
