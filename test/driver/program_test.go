@@ -132,3 +132,17 @@ func TestVolumesPrintsATable(t *testing.T) {
 	d.Delete(id)
 	site.AwaitEmpty("")
 }
+
+func TestWithoutLustreTheAdviceIsToLoadIt(t *testing.T) {
+	t.Parallel()
+	if strings.Contains(rig.Read(t, "/proc/filesystems"), "lustre") {
+		t.Skip("needs a kernel without Lustre")
+	}
+	site := rig.NewSite(t)
+	site.WriteConfig("exaFS: 0@lo:/fs")
+	output, err := run(t, "check", "--config", site.Config)
+	require.Error(t, err)
+	assert.Regexp(t, `FAIL +the Lustre modules are loaded.*\n.*\n.*modprobe lustre`, output)
+	_, err = site.Start().CreateVolume(t.Context(), rig.CreateRequest("v", 0, nil))
+	rig.Refused(t, err, codes.FailedPrecondition, "modules are not loaded")
+}

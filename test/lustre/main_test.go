@@ -64,7 +64,10 @@ type quota struct{ usedKiB, limitKiB, inodes, inodeLimit int64 }
 
 func quotaOf(t *testing.T, project string) quota {
 	t.Helper()
-	fields := strings.Fields(run(t, "lfs", "quota", "-q", "-p", project, rig.LustreDir()))
+	// With a server down lfs fails, and still prints its line.
+	output, err := exec.Command("lfs", "quota", "-q", "-p", project, rig.LustreDir()).Output()
+	fields := strings.Fields(string(output))
+	require.Greater(t, len(fields), 7, "%s: %v", output, err)
 	number := func(i int) int64 {
 		n, err := strconv.ParseInt(strings.Trim(fields[i], "*[]"), 10, 64)
 		require.NoError(t, err, fields)
