@@ -4,7 +4,8 @@ package jobkey
 import (
 	"bytes"
 	"crypto"
-	"crypto/ed25519"
+	"crypto/ecdsa"
+	"crypto/elliptic"
 	"crypto/rand"
 	"encoding/pem"
 	"errors"
@@ -28,9 +29,9 @@ type Key struct {
 	Private, Public []byte
 }
 
-// Generate makes a new Ed25519 key.
+// Generate makes a new key. It is ECDSA, since OpenSSH in FIPS mode may refuse Ed25519.
 func Generate() (*Key, error) {
-	_, private, err := ed25519.GenerateKey(rand.Reader)
+	private, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
 	}
@@ -102,7 +103,7 @@ func (k *Key) Login(conn net.Conn, user, host string, port int) (*ssh.Client, er
 		User:              user,
 		Auth:              []ssh.AuthMethod{ssh.PublicKeys(k.signer)},
 		HostKeyCallback:   checker.CheckHostKey,
-		HostKeyAlgorithms: []string{ssh.CertAlgoED25519v01},
+		HostKeyAlgorithms: []string{ssh.CertAlgoECDSA256v01},
 	})
 	if err != nil {
 		return nil, err
