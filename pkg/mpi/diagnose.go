@@ -182,10 +182,10 @@ func (v *view) obstacleOf(p *corev1.Pod) obstacle {
 		}
 		return o
 	}
-	// A kubelet often needs a second try for a new pod's Secret.
+	// "Failed" is about to show in a container's status. A kubelet often needs a second try for a new pod's Secret.
 	warning, ok := v.warnings[p.UID]
 	passing := warning.Count <= 1 && strings.Contains(warning.Message, "failed to sync")
-	if ok && !passing && warning.Reason != "FailedScheduling" {
+	if ok && !passing && warning.Reason != "FailedScheduling" && warning.Reason != "Failed" {
 		o.why = warning.Reason + ": " + warning.Message
 	}
 	return o

@@ -89,6 +89,10 @@ func (o *output) stopStreaming() {
 
 // finish copies the rest of the log of a job that is over. Failing that it warns, since the result still counts.
 func (o *output) finish(ctx context.Context, p *corev1.Pod) error {
+	// A stream that lags may be reading a file that the kubelet has rotated away, and that a new one would not find.
+	if o.streaming != nil && p != nil && mainStatus(p).State.Terminated != nil {
+		<-o.streaming
+	}
 	o.stopStreaming()
 	if p == nil || !hasStarted(p) {
 		return o.writeErr

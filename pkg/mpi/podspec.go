@@ -33,10 +33,12 @@ var environment = map[string]string{
 
 	// Open MPI 4. It would bind ranks to the cores it sees, which are the node's and the same for every pod.
 	"OMPI_MCA_orte_default_hostfile":     path.Join(pod.Dir, pod.Hostfile),
+	"OMPI_MCA_plm_rsh_agent":             path.Join(pod.Dir, pod.SSH),
 	"OMPI_MCA_hwloc_base_binding_policy": "none",
 
 	// Open MPI 5.
 	"PRTE_MCA_prte_default_hostfile":        path.Join(pod.Dir, pod.Hostfile),
+	"PRTE_MCA_plm_ssh_agent":                path.Join(pod.Dir, pod.SSH),
 	"PRTE_MCA_hwloc_default_binding_policy": "none",
 
 	// MPICH. It would lay the launcher's environment over the workers' own, which names their devices.

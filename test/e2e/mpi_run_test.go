@@ -102,6 +102,7 @@ func TestMPIStandingWorkersRunWhatExecGivesThem(t *testing.T) {
 			}
 
 			assert.Equal(t, "mpiuser\n", u.succeeds("exec pool -- ssh pool-worker-1", `touch "$HOME/file" && whoami`))
+			assert.Equal(t, "100000\n", u.succeeds("exec pool -- sh -c", "mpirun -n 2 seq 50000 | (sleep 3; wc -l)"), "a slow reader loses no output")
 			u.start("exec pool -- sh -c", "exit 7").exits(7)
 			cat := u.command("exec", "pool", "-i", "--", "cat")
 			cat.cmd.Stdin = strings.NewReader("through\n")
@@ -112,6 +113,12 @@ func TestMPIStandingWorkersRunWhatExecGivesThem(t *testing.T) {
 			assert.Empty(t, u.objects())
 		})
 	}
+}
+
+func TestMPIKeepsTheEndOfALargeOutput(t *testing.T) {
+	t.Parallel()
+	out := newMPIUser(t).succeeds("run job --image " + openMPI4Image + " -- seq 60000")
+	assert.Equal(t, 60000, strings.Count(out, "\n"))
 }
 
 // This one taints the nodes, and so runs alone.

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -202,10 +203,13 @@ func (c *mpiCommand) awaitText(output *mpiOutput, text string) {
 	})
 }
 
+// setpgidWarning is what Open MPI prints when its ssh has started before it expected.
+var setpgidWarning = regexp.MustCompile(`(?m)^.*Warning: setpgid.*\n+`)
+
 // succeeds runs exa-mpi, and returns its standard output.
 func (u *mpiUser) succeeds(words string, args ...string) string {
 	u.t.Helper()
-	return u.start(words, args...).exits(0).stdout.String()
+	return setpgidWarning.ReplaceAllString(u.start(words, args...).exits(0).stdout.String(), "")
 }
 
 // pods returns a job's pods by host name.

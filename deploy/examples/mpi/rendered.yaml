@@ -70,8 +70,12 @@ spec:
           value: none
         - name: OMPI_MCA_orte_default_hostfile
           value: /exa-mpi/hostfile
+        - name: OMPI_MCA_plm_rsh_agent
+          value: /exa-mpi/ssh
         - name: PRTE_MCA_hwloc_default_binding_policy
           value: none
+        - name: PRTE_MCA_plm_ssh_agent
+          value: /exa-mpi/ssh
         - name: PRTE_MCA_prte_default_hostfile
           value: /exa-mpi/hostfile
         image: localhost/mpi-hello:1
@@ -250,8 +254,12 @@ spec:
           value: none
         - name: OMPI_MCA_orte_default_hostfile
           value: /exa-mpi/hostfile
+        - name: OMPI_MCA_plm_rsh_agent
+          value: /exa-mpi/ssh
         - name: PRTE_MCA_hwloc_default_binding_policy
           value: none
+        - name: PRTE_MCA_plm_ssh_agent
+          value: /exa-mpi/ssh
         - name: PRTE_MCA_prte_default_hostfile
           value: /exa-mpi/hostfile
         image: localhost/mpi-hello:1

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -35,7 +36,19 @@ func (a *agent) launch(ctx context.Context) error {
 	} else {
 		c.dismiss(err)
 	}
+	awaitLogger()
 	return err
+}
+
+// awaitLogger lets the container runtime catch up with the output. It drops what it has not logged soon after
+// a container's end, and once our pipes are empty it may still hold twice as much in its own.
+func awaitLogger() {
+	const limit = 10 * time.Second
+	began := time.Now()
+	for unread(os.Stdout)+unread(os.Stderr) > 0 && time.Since(began) < limit {
+		time.Sleep(10 * time.Millisecond)
+	}
+	time.Sleep(2 * time.Since(began))
 }
 
 func (a *agent) runProgram(c *crew, path string) error {

@@ -50,6 +50,14 @@ const sshConfig = `Host %[1]s
   ConnectionAttempts 5
 `
 
+// sshWrapper gives ssh pipes of its own. Open MPI shares its output with ssh, which makes that non-blocking,
+// and Open MPI then drops whatever a slow reader has not taken when the job ends.
+const sshWrapper = `#!/bin/sh
+[ -p /dev/stdout ] && [ -w /dev/stdout ] && exec >/dev/stdout
+[ -p /dev/stderr ] && [ -w /dev/stderr ] && exec 2>/dev/stderr
+exec ssh "$@"
+`
+
 func (a *agent) sshPath(names ...string) string {
 	return a.path(pod.Home, ".ssh", filepath.Join(names...))
 }
@@ -92,7 +100,7 @@ func (a *agent) setUpSSH() error {
 			return err
 		}
 	}
-	return nil
+	return os.WriteFile(a.path(pod.SSH), []byte(sshWrapper), 0o755)
 }
 
 // login logs in to the worker called host, at the given address.

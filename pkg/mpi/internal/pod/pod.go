@@ -4,6 +4,7 @@ package pod
 // Dir is an emptyDir that every container of a pod shares.
 //
 //	/exa-mpi/exa-mpi                 the agent
+//	/exa-mpi/ssh                     what Open MPI calls in place of ssh
 //	/exa-mpi/{passwd,group,hosts}    mounted over their namesakes in /etc
 //	/exa-mpi/hostfile{,.mpich}       the workers, once all of them have answered
 //	/exa-mpi/home                    the user's home, with .ssh
@@ -12,6 +13,7 @@ const Dir = "/exa-mpi"
 // Names under Dir.
 const (
 	Agent         = "exa-mpi"
+	SSH           = "ssh"
 	Passwd        = "passwd"
 	Group         = "group"
 	Hosts         = "hosts"
