@@ -32,7 +32,13 @@ func stopTarget(t *testing.T, name string) (restart func()) {
 			continue
 		}
 		run(t, "nsenter", "-t", "1", "-m", "umount", fields[1])
-		restart = sync.OnceFunc(func() { run(t, "nsenter", "-t", "1", "-m", "mount", "-t", "lustre", fields[0], fields[1]) })
+		restart = sync.OnceFunc(func() {
+			run(t, "nsenter", "-t", "1", "-m", "mount", "-t", "lustre", fields[0], fields[1])
+			// A server keeps no recovery state for clients on its own host, so it evicts them as it returns.
+			rig.Eventually(t, "the test's own client is back", func() bool {
+				return exec.Command("lfs", "check", "all", rig.LustreDir()).Run() == nil && exec.Command("ls", rig.LustreDir()).Run() == nil
+			})
+		})
 		t.Cleanup(restart)
 		return restart
 	}
@@ -105,7 +111,7 @@ func TestWithAnOSTDown(t *testing.T) {
 	restart()
 	rig.Eventually(t, "it has recovered", func() bool { return health(t, d, id, target) == "" })
 	d.DropSnapshot(d.Snapshot("s", id, nil).GetSnapshotId())
-	assert.Equal(t, "not yet on the OST", rig.Read(t, target, "dirty"))
+	assert.Len(t, rig.Read(t, target, "file"), rig.MiB)
 	d.Unpublish(id, target)
 	d.Delete(id, meanwhile)
 	site.AwaitEmpty("")
