@@ -41,6 +41,7 @@ test: ## Run the unit, property, fault and csi-sanity tests
 	CGO_ENABLED=$(if $(RACE),1,0) go test $(RACE) -timeout 20m ./...
 
 lint: ## Run golangci-lint and go vet on all code
+	@command -v golangci-lint >/dev/null || test/tools.sh conda lint golangci-lint=2.12.2
 	golangci-lint run ./...
 	go vet -tags e2e,lustre,bench ./...
 
@@ -85,7 +86,6 @@ cluster: build e2e-tools ## Run that Kubernetes with the driver installed, until
 
 ci-tools: helm
 	test/tools.sh debian gcc libc6-dev git attr acl rsync
-	test/tools.sh conda lint golangci-lint=2.12.2
 	test/tools.sh unpack prometheus promtool
 
 e2e-tools: helm

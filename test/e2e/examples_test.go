@@ -56,7 +56,7 @@ func TestExamples(t *testing.T) {
 			awaitField(t, ns, "pvc/dynamic", ".status.currentVolumeAttributesClassName", "exascaler-wide")
 			volume := listedVolume(t, boundVolume(t, ns, "dynamic").Name)
 			assert.EqualValues(t, 100000, volume.InodeLimit)
-			assert.Contains(t, volume.Layout, "4")
+			assert.Equal(t, "-c 4 -S 4194304", volume.Layout)
 			assert.Equal(t, ns+"/dynamic", volume.Namespace+"/"+volume.PVC)
 		}},
 	}

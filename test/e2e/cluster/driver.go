@@ -111,14 +111,13 @@ func (c *Cluster) RemoveDriver(ctx context.Context) error {
 	c.driverMu.Lock()
 	defer c.driverMu.Unlock()
 	c.driverUp = false
-	// The pods go first, or they would outlive their rights.
-	for _, what := range []string{"--selector=app.kubernetes.io/component", "--cascade=background"} {
-		_, err := c.Run(ctx, "oc", "delete", "--ignore-not-found", "--cascade=foreground", "--filename="+DriverManifest, what)
-		if err != nil {
-			return err
-		}
+	remove := []string{"delete", "--ignore-not-found", "--filename=" + DriverManifest}
+	// The workloads and their pods go first, or those would outlive their rights.
+	if _, err := c.Run(ctx, "oc", append(remove, "--selector=app.kubernetes.io/component", "--cascade=foreground")...); err != nil {
+		return err
 	}
-	return nil
+	_, err := c.Run(ctx, "oc", remove...)
+	return err
 }
 
 // SetDriverConfig creates or changes the config Secret, and creates its namespace if need be.
