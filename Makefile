@@ -2,7 +2,7 @@ MODULE  := github.com/exascaler-csi/exascaler-csi
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 # The image that "image" builds, that the manifests run, and that exa-mpi puts in its pods.
 IMAGE   ?= localhost/exascaler-csi:dev
-LDFLAGS := -X main.version=$(VERSION) -X main.agentImage=$(IMAGE)
+LDFLAGS  = -X main.version=$(VERSION) -X main.agentImage=$(IMAGE)
 
 # For "manifests" and "dist": the namespace of the plain Kubernetes manifest, and further chart values.
 NAMESPACE  := exascaler-csi
