@@ -25,6 +25,40 @@ func Lengthen(ctx context.Context, progress func() string) error {
 	return f.take(ctx, f.lane.long)
 }
 
+// Visit, called from inside work, counts a step against another file system.
+// If that one hangs, it is the one that is reported, and whose threads are used up.
+func Visit(ctx context.Context, filesystem string, step func() error) error {
+	f, ok := ctx.Value(flightKey{}).(*flight)
+	if !ok || f.Filesystem == filesystem {
+		return step()
+	}
+	home := f.Filesystem
+	if err := f.move(ctx, filesystem); err != nil {
+		return err
+	}
+	if err := step(); err != nil {
+		return err
+	}
+	return f.move(ctx, home)
+}
+
+func (f *flight) move(ctx context.Context, filesystem string) error {
+	f.group.mu.Lock()
+	l, err := f.group.admit(filesystem)
+	if err == nil {
+		stuck := f.stuck
+		f.setStuck(false)
+		f.Filesystem, f.lane = filesystem, l
+		f.setStuck(stuck)
+	}
+	f.group.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	f.release()
+	return f.take(ctx, l.short)
+}
+
 func (f *flight) take(ctx context.Context, slots chan struct{}) error {
 	if f.Filesystem == "" {
 		return nil

@@ -73,6 +73,10 @@ func NewGroup() *Group {
 // Do runs work, or joins it if it is running, and waits until just before ctx's deadline.
 // The work's own context outlives ctx, and ends only with Cancel or Close.
 func Do[T any](ctx context.Context, g *Group, call Call, work func(context.Context) (T, error)) (T, error) {
+	// Work that waited for a second thread of its own file system could wait for ever.
+	if outer, ok := ctx.Value(flightKey{}).(*flight); ok && outer.Filesystem == call.Filesystem {
+		return work(ctx)
+	}
 	var value T
 	f, err := g.join(call, func(ctx context.Context) (any, error) { return work(ctx) })
 	if err != nil {
@@ -120,13 +124,9 @@ func (g *Group) join(call Call, work func(context.Context) (any, error)) (*fligh
 	if g.ctx.Err() != nil {
 		return nil, problem.Unavailable.Errorf("the driver is stopping")
 	}
-	l := g.lanes[call.Filesystem]
-	if l == nil {
-		l = &lane{short: make(chan struct{}, MaxRunning), long: make(chan struct{}, maxLong)}
-		g.lanes[call.Filesystem] = l
-	}
-	if l.stuck >= MaxStuck && call.Filesystem != "" {
-		return nil, problem.Unavailable.Errorf("%s is not answering: %d calls on it are stuck, so no more are started; check its servers", call.Filesystem, l.stuck)
+	l, err := g.admit(call.Filesystem)
+	if err != nil {
+		return nil, err
 	}
 	f := &flight{Call: call, group: g, lane: l, began: time.Now(), done: make(chan struct{}), waiters: 1}
 	var ctx context.Context
@@ -134,6 +134,19 @@ func (g *Group) join(call Call, work func(context.Context) (any, error)) (*fligh
 	g.flights[call.Key] = f
 	g.running.Go(func() { f.run(ctx, work) })
 	return f, nil
+}
+
+// admit returns a file system's lane, unless too much is stuck in it. The caller holds the mutex.
+func (g *Group) admit(filesystem string) (*lane, error) {
+	l := g.lanes[filesystem]
+	if l == nil {
+		l = &lane{short: make(chan struct{}, MaxRunning), long: make(chan struct{}, maxLong)}
+		g.lanes[filesystem] = l
+	}
+	if l.stuck >= MaxStuck && filesystem != "" {
+		return nil, problem.Unavailable.Errorf("%s is not answering: %d calls on it are stuck, so no more are started; check its servers", filesystem, l.stuck)
+	}
+	return l, nil
 }
 
 // Cancel asks the work on a key to stop. It does not wait.

@@ -69,6 +69,7 @@ func (c *Controller) provide(ctx context.Context, s *shelf, q Request, build fun
 		return Record{}, err
 	}
 	keeper := c.keep(r.site)
+	c.noteRoot(ctx, q.Ref) // first, so that a restart finds this attempt even if it is never retried
 	if record, found, err := s.reserve(ctx, name); found || err != nil {
 		return s.confirm(record, q, err)
 	}

@@ -31,14 +31,16 @@ func (c *Controller) openOrigin(ctx context.Context, q Request) (*origin, error)
 	if q.Origin == nil {
 		return nil, nil
 	}
-	r, err := c.open(ctx, q.Origin.root())
-	if err != nil {
-		return nil, err
-	}
-	o := &origin{ref: *q.Origin, root: r}
-	if err = o.pin(); err == nil && o.ref.Kind != handle.Snapshot {
-		err = c.refuseHolder(o.ref, o.dir, q.root().Source)
-	}
+	o, site := &origin{ref: *q.Origin}, q.Origin.root()
+	err := inflight.Visit(ctx, site.Source.Filesystem.String(), func() (err error) {
+		if o.root, err = c.open(ctx, site); err == nil {
+			err = o.pin()
+		}
+		if err == nil && o.ref.Kind != handle.Snapshot {
+			err = c.refuseHolder(o.ref, o.dir, q.root().Source)
+		}
+		return site.Source.Explain(err)
+	})
 	if err != nil {
 		o.close()
 		return nil, err
@@ -91,7 +93,7 @@ func (o *origin) roomWanted() int64 {
 }
 
 func (o *origin) close() {
-	if o != nil {
+	if o != nil && o.root != nil {
 		o.dir.Close()
 		o.root.close()
 	}
