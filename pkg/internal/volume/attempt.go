@@ -62,8 +62,12 @@ func (s shelf) begin(record Record) (*attempt, error) {
 	if err == nil {
 		a.dir, err = s.data.Open(record.dirName())
 	}
+	if err == nil {
+		// Had the ticket been revoked by now, the directory just opened could be its successor's.
+		_, err = s.records.Lstat(a.ticket.String())
+	}
 	if err != nil {
-		a.abandon()
+		_, err = a.finish(err)
 		return nil, err
 	}
 	return a, nil
@@ -76,7 +80,7 @@ func (a *attempt) willFill() error {
 		err = a.advance(&a.ticket, working, stat.Ino)
 	}
 	if err != nil {
-		return explainRevoked(err)
+		return err
 	}
 	return a.records.Flush()
 }
@@ -88,10 +92,14 @@ func (a *attempt) finish(err error) (Record, error) {
 		err = a.dir.Sync()
 	}
 	if err == nil {
-		err = explainRevoked(a.records.Rename(a.ticket.String(), a.records, a.record.dirName()))
+		err = a.records.Rename(a.ticket.String(), a.records, a.record.dirName())
 	}
 	if err != nil {
-		a.abandon()
+		if cleanup := a.abandon(); errors.Is(cleanup, errRevoked) {
+			err = cleanup
+		} else if cleanup != nil {
+			klog.ErrorS(cleanup, "A failed attempt will be cleaned up later", "name", a.record.Name)
+		}
 		return Record{}, err
 	}
 	if err := a.records.Flush(); err != nil {
@@ -101,25 +109,28 @@ func (a *attempt) finish(err error) (Record, error) {
 	return a.record, nil
 }
 
-func explainRevoked(err error) error {
-	if errors.Is(err, fs.ErrNotExist) {
-		return problem.Busy.Errorf("another controller took over this attempt, as happens after an eviction")
-	}
-	return err
-}
+var errRevoked = problem.Busy.Errorf("another controller took over this work, as happens after an eviction")
 
 // abandon does what it can at once. The keeper does the rest.
-func (a *attempt) abandon() {
-	if err := a.vacate(&a.ticket, a.record.dirName()); dir.IgnoreMissing(err) != nil {
-		klog.ErrorS(err, "A failed attempt will be cleaned up later", "name", a.record.Name)
+func (a *attempt) abandon() error {
+	name := a.record.dirName()
+	if err := a.vacate(&a.ticket, name); !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
+	// The ticket was revoked, and may have been purged before this attempt made its directory or took its project.
+	// So it is written again, unless it is gone because the commit went through and only its answer was lost.
+	now, _, err := a.get(name)
+	if err == nil && now.Token != a.record.Token {
+		err = a.reissue(ticket{doomed, a.ticket.token, a.ticket.inode}, a.record)
+	}
+	return errors.Join(errRevoked, err)
 }
 
 // withdraw undoes an attempt that has set no limit, and so has no project to free.
 func (a *attempt) withdraw() error {
 	defer a.dir.Close()
-	if err := a.vacate(&a.ticket, a.record.dirName()); err != nil {
-		return explainRevoked(err)
+	if err := a.abandon(); err != nil {
+		return err
 	}
 	if err := a.root.Untag(a.record.Project, a.record.Token); err != nil {
 		return err

@@ -1,7 +1,9 @@
 package volume
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
@@ -20,8 +22,28 @@ func (c *Controller) edit(ctx context.Context, ref Ref, request string, work fun
 		if err != nil {
 			return Record{}, err
 		}
-		return work(ctx, r, record)
+		edited, err := work(ctx, r, record)
+		if err != nil {
+			return Record{}, cmp.Or(c.review(ctx, r, record), err)
+		}
+		return edited, c.review(ctx, r, edited)
 	})
+}
+
+// review follows an edit. A quota cannot be set on condition, so if the edit
+// had lost its lock, it may have set a limit that another controller had since changed or cleared.
+func (c *Controller) review(ctx context.Context, r *root, edited Record) error {
+	now, _, err := r.volumes.get(edited.dirName())
+	switch {
+	case err != nil:
+		return err
+	case now.Token != edited.Token:
+		defer c.keep(r.site).wake()
+		return errors.Join(errRevoked, r.volumes.reissue(ticket{trashed, edited.Token, 0}, edited))
+	case now.Limits.Bytes != edited.Limits.Bytes:
+		return r.enforce(ctx, now)
+	}
+	return nil
 }
 
 // Expand raises a volume's size. It never lowers it.
@@ -31,8 +53,9 @@ func (c *Controller) Expand(ctx context.Context, ref Ref, size Range) (Record, e
 			return Record{}, problem.OutOfRange.Errorf("limit_bytes %d is below the volume's %d bytes, and volumes do not shrink", size.Most, record.Limits.Bytes)
 		}
 		if wanted := roundUp(size.Least); wanted > record.Limits.Bytes {
+			old := record
 			record.Limits.Bytes = wanted
-			if err := r.volumes.update(record); err != nil {
+			if err := r.volumes.update(old, record); err != nil {
 				return Record{}, err
 			}
 		}
@@ -44,6 +67,7 @@ func (c *Controller) Expand(ctx context.Context, ref Ref, size Range) (Record, e
 // Modify changes a volume's inode limit and the layout of its new files.
 func (c *Controller) Modify(ctx context.Context, ref Ref, tuning config.Tuning) error {
 	_, err := c.edit(ctx, ref, fmt.Sprint("modify ", tuning), func(ctx context.Context, r *root, record Record) (Record, error) {
+		old := record
 		record.Layout = tuning.Over(record.Layout)
 		record.Limits.Inodes = tuning.InodeLimit.Or(record.Limits.Inodes)
 		if tuning.SetsLayout() {
@@ -65,7 +89,7 @@ func (c *Controller) Modify(ctx context.Context, ref Ref, tuning config.Tuning) 
 		if err != nil {
 			return Record{}, err
 		}
-		return record, r.volumes.update(record)
+		return record, r.volumes.update(old, record)
 	})
 	return err
 }

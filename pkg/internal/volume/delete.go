@@ -51,6 +51,10 @@ func (c *Controller) delete(ctx context.Context, r *root, ref Ref) error {
 	} else if !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
+	// Or an update whose controller has lost its lock could bring the record back.
+	if err := dir.IgnoreMissing(s.records.Unlink(scratchName(record.Token))); err != nil {
+		return err
+	}
 	if err := s.records.Rename(name, s.records, t.String()); err != nil || t.stage == trashed {
 		return dir.IgnoreMissing(err)
 	}

@@ -71,13 +71,17 @@ func store[T any](d dir.Dir, name string, value T) error {
 
 // replace swaps in a new value at once. A kill may leave the scratch name, which the next call reuses.
 func replace[T any](d dir.Dir, name, scratch string, value T) error {
-	if err := dir.IgnoreMissing(d.Unlink(scratch)); err != nil {
-		return err
-	}
-	if err := store(d, scratch, value); err != nil {
+	if err := draft(d, scratch, value); err != nil {
 		return err
 	}
 	return d.Rename(scratch, d, name)
+}
+
+func draft[T any](d dir.Dir, scratch string, value T) error {
+	if err := dir.IgnoreMissing(d.Unlink(scratch)); err != nil {
+		return err
+	}
+	return store(d, scratch, value)
 }
 
 // stamp is the part that every version of a stored value has.

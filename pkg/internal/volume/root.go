@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"reflect"
 	"strings"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
@@ -211,9 +212,23 @@ func (s shelf) get(name string) (record Record, found bool, err error) {
 	return record, err == nil, dir.IgnoreMissing(err)
 }
 
-// update replaces a record. The caller holds the name's lock.
-func (s shelf) update(record Record) error {
-	if err := replace(s.records, record.dirName(), scratchName(record.Token), record); err != nil {
+// update replaces the record that the caller read under the name's lock. That lock may since have been lost:
+// whoever took it has then changed the record already, or removes the scratch name before it does.
+func (s shelf) update(old, record Record) error {
+	name, scratch := record.dirName(), scratchName(record.Token)
+	if err := draft(s.records, scratch, record); err != nil {
+		return err
+	}
+	now, _, err := s.get(name)
+	if err != nil {
+		return err
+	}
+	if !reflect.DeepEqual(now, old) {
+		return errors.Join(errRevoked, dir.IgnoreMissing(s.records.Unlink(scratch)))
+	}
+	if err := s.records.Rename(scratch, s.records, name); errors.Is(err, fs.ErrNotExist) {
+		return errRevoked
+	} else if err != nil {
 		return err
 	}
 	return s.records.Flush()

@@ -86,6 +86,11 @@ func (s shelf) advance(t *ticket, to stage, inode uint64) error {
 	return nil
 }
 
+// reissue writes a ticket again, for what its holder did after another controller had purged it.
+func (s shelf) reissue(t ticket, record Record) error {
+	return ignoreExisting(store(s.records, t.String(), record))
+}
+
 // errTombstone says that a directory could not be moved, and has to be purged where it is.
 var errTombstone = errors.New("the directory cannot be moved to the trash")
 
