@@ -28,6 +28,7 @@ type keeper struct {
 	site    config.Site
 	woken   chan struct{}
 	backlog atomic.Int64
+	owned   ownedProjects
 
 	mu      sync.Mutex
 	workers int
@@ -89,6 +90,7 @@ func (c *Controller) allKeepers() []*keeper {
 }
 
 // Backlog counts, for each root, the volumes and snapshots that are deleted and not yet purged.
+// One whose data is gone, and that only waits for its project to empty, does not count.
 func (c *Controller) Backlog() map[string]int64 {
 	counts := map[string]int64{}
 	for _, k := range c.allKeepers() {
@@ -160,7 +162,7 @@ func (c *Controller) sweep(ctx context.Context, k *keeper) (pending int, err err
 		}
 		for _, t := range tickets {
 			queue = append(queue, chore{t, s.kind})
-			if t.stage != working {
+			if t.stage != working && !k.lingering(t.token) {
 				backlog++
 			}
 		}

@@ -7,6 +7,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/problem"
@@ -51,6 +53,7 @@ func (r *root) beginOwn(ctx context.Context, record Record, projects config.Proj
 		if undo := a.withdraw(); undo != nil || !errors.Is(err, errCollision) {
 			return nil, errors.Join(err, undo)
 		}
+		r.unlock(projectLock(record.Project))
 		time.Sleep(rand.N(50 * time.Millisecond)) // both sides may have given way
 	}
 	return nil, problem.Busy.Errorf("other volumes took each project that was tried")
@@ -61,12 +64,22 @@ func (r *root) findUnused(ctx context.Context, projects config.Projects) (lustre
 	size := uint64(high-low) + 1
 	tries := min(size, uint64(cmp.Or(projects.ProjectTries, defaultProjectTries)))
 	start := rand.N(size)
+	var busy error
 	for i := range tries {
 		id := low + lustre.ProjectID((start+i)%size)
 		quota, err := r.countedQuota(id)
-		if err = cmp.Or(err, ctx.Err()); err != nil || unused(quota) {
-			return id, err
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			return 0, err
+		} else if !unused(quota) {
+			continue
 		}
+		// Freeing takes Lustre two steps. The project looks unused after the first, and the second would clear our limit.
+		if busy = r.setLock(projectLock(id), unix.F_WRLCK); !errors.Is(busy, errLocked) {
+			return id, busy
+		}
+	}
+	if busy != nil {
+		return 0, busy
 	}
 	return 0, problem.Exhausted.Errorf("no free project ID among %d tried from minProjectId %d to maxProjectId %d: widen the range", tries, low, high)
 }

@@ -10,15 +10,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/dir"
-	"github.com/exascaler-csi/exascaler-csi/pkg/internal/lustre"
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/tree"
-)
-
-// After its purge, a project may still hold files: ones that a pod has open, or another volume's.
-// The driver waits this long for them to go, and then leaves the limit for good, which is always safe.
-const (
-	ownPatience    = time.Hour
-	sharedPatience = 20 * time.Second
 )
 
 // chore is a ticket on one of a root's shelves.
@@ -71,7 +63,9 @@ func (k *keeper) put(token string, err error) {
 	switch {
 	case dir.IgnoreMissing(err) == nil: // done, by us or by another controller
 		k.wake()
-	case errors.Is(err, errLocked), errors.Is(err, errLingering), errors.Is(err, context.Canceled):
+	case errors.Is(err, errLingering):
+		k.due[token] = time.Now().Add(min(max(firstRetry, time.Since(k.lingers[token])/4), sweepEvery))
+	case errors.Is(err, errLocked), errors.Is(err, context.Canceled):
 		k.due[token] = time.Now().Add(firstRetry)
 	default:
 		klog.ErrorS(k.site.Source.Explain(err), "A purge failed, and will be tried again", "root", k.site.Source, "token", token)
@@ -128,7 +122,7 @@ func (c *Controller) purge(ctx context.Context, k *keeper, item chore) error {
 		return err
 	}
 	if remaining != nil {
-		if !k.givesUp(record, *remaining) {
+		if !k.givesUp(r, record, *remaining) {
 			return errLingering
 		}
 		klog.InfoS("Other files are in a deleted volume's project, so its limit stays", "name", record.Name, "project", record.Project, "inodes", remaining.UsedInodes)
@@ -154,19 +148,4 @@ func (s shelf) evict(ctx context.Context, t *ticket, name string) error {
 		return err
 	}
 	return s.advance(t, trashed, 0)
-}
-
-func (k *keeper) givesUp(record Record, quota lustre.Quota) bool {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	since, seen := k.lingers[record.Token]
-	if !seen {
-		since = time.Now()
-		k.lingers[record.Token] = since
-	}
-	patience := ownPatience
-	if record.Tenure != Own {
-		patience = sharedPatience
-	}
-	return quota.UsedInodes > 0 && time.Since(since) > patience
 }

@@ -2,6 +2,7 @@ package volume
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"path"
@@ -116,6 +117,9 @@ func (r *root) settle(members dir.Dir, id lustre.ProjectID) (sum int64, err erro
 			continue
 		}
 		p, err := load[portion](members, name)
+		if err == nil && p.Bytes <= 0 {
+			err = damaged(members, name, errors.New("it has no size"))
+		}
 		if err != nil {
 			return 0, err
 		}
