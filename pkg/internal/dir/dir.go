@@ -130,16 +130,6 @@ func (d Dir) Names(name string) ([]string, error) {
 	return opened.Readdirnames(0)
 }
 
-// Flush makes the directory's entries durable.
-func (d Dir) Flush() error {
-	opened, err := d.Open("")
-	if err != nil {
-		return err
-	}
-	defer opened.Close()
-	return opened.Sync()
-}
-
 // Rename moves an entry, and replaces a file or an empty directory at the new name.
 func (d Dir) Rename(name string, to Dir, newName string) error {
 	return d.do("rename", name, func() error { return unix.Renameat(d.FD(), name, to.FD(), newName) })

@@ -82,7 +82,7 @@ func (a *attempt) willFill() error {
 	if err != nil {
 		return err
 	}
-	return a.records.Flush()
+	return a.root.flush(a.records)
 }
 
 // finish commits the attempt if err is nil, and otherwise hands it to the trash.
@@ -102,7 +102,7 @@ func (a *attempt) finish(err error) (Record, error) {
 		}
 		return Record{}, err
 	}
-	if err := a.records.Flush(); err != nil {
+	if err := a.root.flush(a.records); err != nil {
 		// Not a final answer, which would leak what is now committed.
 		return Record{}, problem.Unavailable.Errorf("%w", err)
 	}

@@ -99,7 +99,7 @@ func (s shelf) confirm(record Record, q Request, err error) (Record, error) {
 		return Record{}, problem.Refused.Errorf("%s %q has a record, but %s/%s is missing: delete it, and make it again", s.kind, q.Name, s.data.Name(), record.dirName())
 	}
 	// The call that committed it may have been killed before it synced.
-	return record, s.records.Flush()
+	return record, s.root.flush(s.records)
 }
 
 func (c *Controller) buildVolume(ctx context.Context, r *root, q Request, from *origin) (Record, error) {

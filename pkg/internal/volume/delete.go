@@ -29,7 +29,7 @@ func (c *Controller) Delete(ctx context.Context, ref Ref) error {
 			return Record{}, err
 		}
 		defer c.keep(r.site).wake()
-		return Record{}, r.shelfOf(ref).records.Flush()
+		return Record{}, r.flush(r.shelfOf(ref).records)
 	})
 	return err
 }

@@ -32,16 +32,21 @@ func (s shelf) pinLock(name string) string { return "the contents of " + s.nameL
 
 func projectLock(id lustre.ProjectID) string { return fmt.Sprintf("project %d", id) }
 
-// setLock takes or drops a lock without waiting. Closing the root drops them all.
-func (r *root) setLock(subject string, mode int16) (err error) {
+func (r *root) openLocks() (err error) {
 	if r.locks == nil {
-		if r.locks, err = r.state.OpenFile(lockFile, unix.O_RDWR|unix.O_CREAT, 0o600); err != nil {
-			return err
-		}
+		r.locks, err = r.state.OpenFile(lockFile, unix.O_RDWR|unix.O_CREAT, 0o600)
+	}
+	return err
+}
+
+// setLock takes or drops a lock without waiting. Closing the root drops them all.
+func (r *root) setLock(subject string, mode int16) error {
+	if err := r.openLocks(); err != nil {
+		return err
 	}
 	sum := sha256.Sum256([]byte(subject))
 	lock := unix.Flock_t{Type: mode, Start: int64(binary.BigEndian.Uint64(sum[:]) >> 2), Len: 1}
-	err = unix.FcntlFlock(r.locks.Fd(), unix.F_OFD_SETLK, &lock)
+	err := unix.FcntlFlock(r.locks.Fd(), unix.F_OFD_SETLK, &lock)
 	if errors.Is(err, unix.EAGAIN) {
 		return problem.Busy.Errorf("%s: %w", subject, errLocked)
 	} else if err != nil {

@@ -141,7 +141,10 @@ func (r *root) prepare() error {
 	if err := r.furnish(state); err != nil {
 		return err
 	}
-	return r.load()
+	if err := r.load(); err != nil {
+		return err
+	}
+	return r.flush(state)
 }
 
 func (r *root) furnish(state dir.Dir) error {
@@ -159,10 +162,7 @@ func (r *root) furnish(state dir.Dir) error {
 		return err
 	}
 	// Last, as it says that the rest is there.
-	if err := ignoreExisting(store(state, formatFile, stamp{format})); err != nil {
-		return err
-	}
-	return state.Flush()
+	return ignoreExisting(store(state, formatFile, stamp{format}))
 }
 
 // refuseInsideVolume keeps volumes out of one another: the outer one's users, or its deletion, would reach them.
@@ -231,7 +231,7 @@ func (s shelf) update(old, record Record) error {
 	} else if err != nil {
 		return err
 	}
-	return s.records.Flush()
+	return s.root.flush(s.records)
 }
 
 func scratchName(token string) string { return ".edit." + token }

@@ -83,7 +83,7 @@ func (r *root) join(record Record) error {
 	if err := replace(members, record.Token, scratchName(record.Token), portion{stamp{format}, record.Limits.Bytes}); err != nil {
 		return err
 	}
-	if err := members.Flush(); err != nil {
+	if err := r.flush(members); err != nil {
 		return err
 	}
 	_, err = r.settle(members, record.Project)
@@ -97,7 +97,7 @@ func (r *root) unshare(record Record) (last bool, err error) {
 		return false, dir.IgnoreMissing(err)
 	}
 	defer members.Close()
-	for _, name := range []string{scratchName(record.Token), record.Token} {
+	for _, name := range []string{witnessFile, scratchName(record.Token), record.Token} {
 		if err := dir.IgnoreMissing(members.Unlink(name)); err != nil {
 			return false, err
 		}
