@@ -1,0 +1,97 @@
+package fault
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// A controller stands still at each step in turn, and loses its locks as it would to an eviction.
+// Another does the same work or undoes it, and then the first goes on as if nothing had happened.
+func TestAControllerThatLostItsLocksCannotSpoilAnothersWork(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		name, operation string
+		undo            bool
+	}{
+		{"create twice", "create", false},
+		{"create and delete", "create", true},
+		{"create in a fixed project and delete", "create in a fixed project", true},
+		{"restore twice", "restore", false},
+		{"snapshot twice", "snapshot", false},
+		{"delete twice", "delete", false},
+		{"expand and delete", "expand", true},
+		{"expand in a fixed project and delete", "expand in a fixed project", true},
+	} {
+		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
+			op, site := operations[c.operation], newSite(t)
+			first, second := startTrapped(t, site), site.Start()
+			t.Cleanup(func() { first.signalThreads(unix.SIGCONT) })
+			s := newScene(t, site, second, op)
+			for n := 1; ; n += *stride {
+				first.kill() // so that nothing left of the last round counts as a step
+				first.restart()
+				s.set(second, op)
+				step, answer := haltDuring(first, n, always, func() error { return op.call(t.Context(), s, first) })
+				if step == "" {
+					require.Greater(t, n, 1)
+					t.Logf("frozen at each step before number %d", n)
+					break
+				}
+				first.signalThreads(unix.SIGSTOP)
+				s.records("volumes")
+				// Whoever opens the lock file from now on finds nothing locked.
+				require.NoError(t, os.Remove(s.state("lock")))
+				left := op.after
+				if c.undo {
+					s.strike(second, op)
+					left = 0
+				} else {
+					require.NoError(t, op.call(t.Context(), s, second), "step %d, %s", n, step)
+					second.Delete(site.Handle("nothing")) // wakes its keeper
+					s.awaitPurges()
+				}
+				first.resume()
+				first.signalThreads(unix.SIGCONT)
+				err := <-answer
+				require.Contains(t, []codes.Code{codes.OK, codes.Aborted}, status.Code(err), "step %d, %s: %v", n, step, err)
+				if c.undo && op.before == 0 && err == nil {
+					left = s.subject(op) // it had not yet begun, or had already finished
+				}
+				s.expect(op, left)
+				s.strike(second, op)
+			}
+			s.strike(second, op)
+			s.end(second)
+		})
+	}
+}
+
+func TestAnExpansionThatLostItsLockDoesNotShrinkAVolume(t *testing.T) {
+	t.Parallel()
+	op, site := operations["expand"], newSite(t)
+	first, second := startTrapped(t, site), site.Start()
+	s := newScene(t, site, second, op)
+	first.Expand(s.bystander, size) // makes its client mount
+	for n := 1; ; n += *stride {
+		s.set(second, op)
+		step, answer := haltDuring(first, n, always, func() error { return op.call(t.Context(), s, first) })
+		if step == "" {
+			require.Greater(t, n, 1)
+			break
+		}
+		require.NoError(t, os.Remove(s.state("lock")))
+		second.Expand(s.id, 3*size)
+		first.resume()
+		require.Contains(t, []codes.Code{codes.OK, codes.Aborted}, status.Code(<-answer))
+		s.expect(op, 3*size)
+		s.strike(second, op)
+	}
+	s.strike(second, op)
+	s.end(second)
+}
