@@ -52,26 +52,8 @@ func killAtEveryStep(d *trapped, purged func() bool, round func(kill func(call f
 
 func always() bool { return true }
 
-func TestAnOperationKilledAtAnyStepIsCompletedByItsRetry(t *testing.T) {
-	t.Parallel()
-	eachOperation(t, func(t *testing.T, op operation) {
-		site := newSite(t)
-		d := startTrapped(t, site)
-		s := newScene(t, site, d.Driver, op)
-		killAtEveryStep(d, s.purged, func(kill func(func() error)) {
-			s.set(d.Driver, op)
-			kill(func() error { return op.call(t.Context(), s, d) })
-			s.subject(op)
-			d.restart()
-			require.NoError(t, op.call(t.Context(), s, d))
-			s.expect(op, op.after)
-			s.strike(d.Driver, op)
-		})
-		s.end(d.Driver)
-	})
-}
-
-func TestAnOperationKilledAtAnyStepAndNeverRetriedLeaksNothing(t *testing.T) {
+// killEachOperation kills each operation at each step, starts the driver again, and lets the test go on from there.
+func killEachOperation(t *testing.T, then func(s *scene, d *trapped, op operation, left int64)) {
 	t.Parallel()
 	eachOperation(t, func(t *testing.T, op operation) {
 		site := newSite(t)
@@ -83,13 +65,26 @@ func TestAnOperationKilledAtAnyStepAndNeverRetriedLeaksNothing(t *testing.T) {
 			left := s.subject(op)
 			require.Contains(t, []int64{op.before, op.after, 0}, left)
 			d.restart()
-			// A volume that was there before may have half its new size, or half its record, until it is deleted.
-			if op.before <= 0 {
-				s.expect(op, left)
-			}
+			then(s, d, op, left)
 			s.strike(d.Driver, op)
 		})
 		s.end(d.Driver)
+	})
+}
+
+func TestAnOperationKilledAtAnyStepIsCompletedByItsRetry(t *testing.T) {
+	killEachOperation(t, func(s *scene, d *trapped, op operation, _ int64) {
+		require.NoError(s.t, op.call(s.t.Context(), s, d))
+		s.expect(op, op.after)
+	})
+}
+
+func TestAnOperationKilledAtAnyStepAndNeverRetriedLeaksNothing(t *testing.T) {
+	killEachOperation(t, func(s *scene, _ *trapped, op operation, left int64) {
+		// An expansion may leave the record ahead of the limit, until it is retried or the volume is deleted.
+		if op.before <= 0 || op.after == 0 && left == 0 {
+			s.expect(op, left)
+		}
 	})
 }
 

@@ -10,7 +10,7 @@ import (
 
 type flightKey struct{}
 
-// Lengthen, called from inside work, says that it will rightly outlast its callers. It no longer counts as
+// Lengthen is called from inside work that will rightly outlast its callers. It no longer counts as
 // stuck, callers who leave are told its progress, and it waits its turn among the file system's long calls.
 func Lengthen(ctx context.Context, progress func() string) error {
 	f, ok := ctx.Value(flightKey{}).(*flight)
@@ -25,7 +25,7 @@ func Lengthen(ctx context.Context, progress func() string) error {
 	return f.take(ctx, f.lane.long)
 }
 
-// Visit, called from inside work, counts a step against another file system.
+// Visit is called from inside work, and counts a step against another file system.
 // If that one hangs, it is the one that is reported, and whose threads are used up.
 func Visit(ctx context.Context, filesystem string, step func() error) error {
 	f, ok := ctx.Value(flightKey{}).(*flight)

@@ -116,11 +116,12 @@ func scan[T any](s shelf, after position, size int, read func(*root, Record) (T,
 		if wanted {
 			value, wanted, err = read(s.root, record)
 		}
-		if problem.Of(err) == problem.Refused {
+		switch {
+		case problem.Of(err) == problem.Refused:
 			klog.ErrorS(err, "Leaving an entry out of a list") // a damaged record is that volume's trouble alone
-		} else if dir.IgnoreMissing(err) != nil {
+		case dir.IgnoreMissing(err) != nil:
 			return nil, err
-		} else if wanted {
+		case wanted:
 			items = append(items, listed[T]{value, position{after.root, name}})
 		}
 	}

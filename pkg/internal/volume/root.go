@@ -200,7 +200,7 @@ func (r *root) closeHandles() {
 func (r *root) close() {
 	r.locks.Close()
 	r.closeHandles()
-	r.FS.Close()
+	r.Close()
 }
 
 // get reads the record of a name.
