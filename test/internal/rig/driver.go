@@ -15,6 +15,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/driver"
 )
@@ -32,7 +33,7 @@ type Driver struct {
 	t      testing.TB
 	args   []string
 	exited chan error
-	close  func() error
+	conn   *grpc.ClientConn
 }
 
 // Start runs a driver in all roles until the test ends. Flags override the usual ones.
@@ -71,7 +72,7 @@ func (d *Driver) Restart() {
 	go func() { exited <- command.Wait() }()
 	conn, err := driver.Dial(d.Endpoint)
 	require.NoError(d.t, err)
-	d.Process, d.exited, d.close = command.Process, exited, conn.Close
+	d.Process, d.exited, d.conn = command.Process, exited, conn
 	d.IdentityClient, d.ControllerClient, d.NodeClient = csi.NewIdentityClient(conn), csi.NewControllerClient(conn), csi.NewNodeClient(conn)
 	Eventually(d.t, "the driver answers", func() bool {
 		require.Empty(d.t, len(exited), "the driver has exited")
@@ -81,7 +82,7 @@ func (d *Driver) Restart() {
 
 // Stop signals the driver, and returns how it exited.
 func (d *Driver) Stop(signal syscall.Signal) error {
-	defer d.close()
+	defer d.conn.Close()
 	process := d.Process
 	d.Process = nil
 	_ = process.Signal(signal) // it may be dead already
