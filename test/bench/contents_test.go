@@ -42,7 +42,7 @@ func BenchmarkManyFiles(b *testing.B) {
 	d := site.Start()
 	var publish, remove [2]samples
 	const empty, full = 0, 1
-	for round := range 7 {
+	for range 11 {
 		ids := []string{d.Create("empty", size, nil), d.Create("full", size, nil)}
 		populate(b, site.Path("full"), scaled(100_000))
 		for i := range 30 {
@@ -51,10 +51,10 @@ func BenchmarkManyFiles(b *testing.B) {
 			publish[i%2].take(func() { d.Mount(request) })
 			d.Unpublish(ids[i%2], request.GetTargetPath())
 		}
-		// Each goes first in turn. The purge starts a moment after both.
-		d.Delete(d.Create("warm", size, nil))
-		for _, i := range []int{round % 2, 1 - round%2} {
-			remove[i].take(func() { d.Delete(ids[i]) })
+		// Each follows the same calls, and the purge of the files starts after both.
+		for i, id := range ids {
+			d.Delete(d.Create(fmt.Sprint("warm", i), size, nil))
+			remove[i].take(func() { d.Delete(id) })
 		}
 		site.AwaitEmpty("")
 	}

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"testing"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
@@ -60,17 +61,22 @@ func BenchmarkOneMorePod(b *testing.B) {
 	d := site.Start()
 	id := d.Create("volume", size, nil)
 	first := d.Publish(id, nil)
-	var publish, mount samples
+	var publish, mount, probe samples
 	for range 21 {
 		mount.take(func() { require.NoError(b, run("mount", "-t", "lustre", site.Source+"/volume", bare)) })
 		require.NoError(b, unix.Unmount(bare, 0))
 		for range 5 {
+			probe.take(func() {
+				_, err := d.Probe(b.Context(), &csi.ProbeRequest{})
+				require.NoError(b, err)
+			})
 			request := d.PublishRequest(id, nil)
 			publish.take(func() { d.Mount(request) })
 			d.Unpublish(id, request.GetTargetPath())
 		}
 	}
 	report(b, publish.median(), "publish-ms")
+	report(b, probe.median(), "empty-call-ms")
 	report(b, mount.median(), "mount-ms")
 	report(b, mount.median()/publish.median(), "x-mount")
 	d.Unpublish(id, first)
