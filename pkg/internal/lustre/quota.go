@@ -100,17 +100,14 @@ func SetInodeLimit(dir *os.File, id ProjectID, inodes int64) error {
 	return c.call(dir, "set", id)
 }
 
-// ClearLimits makes a project ID free to take again.
+// ClearLimits makes a project ID free to take again. It is one step, as a second could clear the next owner's limit.
 func ClearLimits(dir *os.File, id ProjectID) error {
-	// Zeroing first covers servers that cannot delete, and those that put off a deletion.
-	zero := quotaCtl{command: quotaSet, valid: validBlockLimits | validInodeLimits}
-	if err := zero.call(dir, "clear", id); err != nil {
-		return err
-	}
 	remove := quotaCtl{command: quotaDelete}
 	err := remove.call(dir, "delete", id)
-	if errno, _ := errors.AsType[unix.Errno](err); errno == unix.EOPNOTSUPP || errno == unix.ENOTTY || errno == unix.ENOENT {
-		return nil
+	// Clients and servers before 2.15 each refuse the command in their own way.
+	if errno, _ := errors.AsType[unix.Errno](err); errno == unix.EOPNOTSUPP || errno == unix.ENOTTY || errno == unix.EFAULT || errno == unix.EINVAL {
+		zero := quotaCtl{command: quotaSet, valid: validBlockLimits | validInodeLimits}
+		return zero.call(dir, "clear", id)
 	}
 	return err
 }

@@ -73,7 +73,7 @@ func (r *root) findUnused(ctx context.Context, projects config.Projects) (lustre
 		} else if !unused(quota) {
 			continue
 		}
-		// Freeing takes Lustre two steps. The project looks unused after the first, and the second would clear our limit.
+		// A purge that holds this lock has seen the project empty, and would clear our limit.
 		if busy = r.setLock(projectLock(id), unix.F_WRLCK); !errors.Is(busy, errLocked) {
 			return id, busy
 		}
