@@ -42,7 +42,11 @@ const (
 // Each step of stopping is bounded, as work on a dead file system never ends. Together they fit a pod's grace period.
 const stopPatience = 5 * time.Second
 
-const maxRequestBytes = 1 << 20
+const (
+	maxRequestBytes = 1 << 20
+	// connectionBuffer is small because kubelet opens a connection for each call, hundreds at once.
+	connectionBuffer = 4 << 10
+)
 
 // Options configure a driver. An empty field takes its default.
 type Options struct {
@@ -134,7 +138,8 @@ func Run(ctx context.Context, options Options) error {
 		listener.Close()
 		return err
 	}
-	server := grpc.NewServer(grpc.UnaryInterceptor(metrics.intercept), grpc.MaxRecvMsgSize(maxRequestBytes))
+	server := grpc.NewServer(grpc.UnaryInterceptor(metrics.intercept), grpc.MaxRecvMsgSize(maxRequestBytes),
+		grpc.ReadBufferSize(connectionBuffer), grpc.WriteBufferSize(connectionBuffer))
 	csi.RegisterIdentityServer(server, identityServer{driver: d})
 	var background sync.WaitGroup
 	if d.Role != RoleNode {
