@@ -15,7 +15,7 @@ import (
 
 func lustrePair(t *testing.T) (src, dst string) {
 	if lustreDir == "" {
-		t.Skip("set LUSTRE_DIR to a directory on Lustre")
+		t.Skip("needs LUSTRE_SOURCE")
 	}
 	return pair(t)
 }

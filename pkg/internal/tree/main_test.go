@@ -7,22 +7,20 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/sandbox"
 )
 
-const (
-	isolatedEnv = "TREE_TEST_ISOLATED"
-	roleEnv     = "TREE_TEST_ROLE"
-)
+const roleEnv = "TREE_TEST_ROLE"
 
-// lustreDir, if set, is where the tests work: a directory on Lustre, mounted with user_xattr.
-var lustreDir = os.Getenv("LUSTRE_DIR")
+// lustreDir is where LUSTRE_SOURCE is mounted, if that is given. The tests then work there.
+var lustreDir string
 
 // TestMain runs the tests as root in a mount namespace of their own. For a plain
 // user, that is root of a user namespace.
@@ -34,20 +32,14 @@ func TestMain(m *testing.M) {
 		}
 		return
 	}
-	if os.Getenv(isolatedEnv) == "" {
-		runtime.LockOSThread() // Pdeathsig follows the thread
-		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-		cmd.Env = append(os.Environ(), isolatedEnv+"=1")
-		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-		cmd.SysProcAttr = &syscall.SysProcAttr{}
-		if os.Geteuid() != 0 {
-			cmd.SysProcAttr = userNamespace(0)
-		}
-		cmd.SysProcAttr.Unshareflags, cmd.SysProcAttr.Pdeathsig = unix.CLONE_NEWNS, unix.SIGKILL
-		if err := cmd.Run(); cmd.ProcessState == nil {
-			fmt.Fprintln(os.Stderr, "these tests need root or user namespaces:", err)
-		}
-		os.Exit(cmd.ProcessState.ExitCode())
+	scratch, err := sandbox.Enter()
+	if source := os.Getenv("LUSTRE_SOURCE"); err == nil && source != "" {
+		lustreDir = scratch
+		err = os.NewSyscallError("mount "+source, unix.Mount(source, lustreDir, "lustre", 0, "user_xattr,device="+source))
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		os.Exit(1)
 	}
 	os.Exit(m.Run())
 }
@@ -146,7 +138,7 @@ func scaled(local, lustre int) int {
 // workDir is like t.TempDir, on the file system under test.
 func workDir(t testing.TB) string {
 	t.Helper()
-	dir, err := os.MkdirTemp(lustreDir, "tree-")
+	dir, err := os.MkdirTemp(lustreDir, "exa-csi-test-")
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, removePath(context.Background(), dir)) })
 	return dir
