@@ -84,6 +84,7 @@ func startWithSpare(t *testing.T) (*rig.Site, *rig.Driver, func()) {
 
 func TestWithAnOSTDown(t *testing.T) {
 	site, d, spareWorks := startWithSpare(t)
+	run(t, "lfs", "setstripe", "-c", "-1", site.Dir) // so that a file of the driver's own could not miss the dead OST by luck
 	id, doomed := d.Create("v", 0, nil), d.Create("doomed", 32*rig.MiB, nil)
 	project := projectOf(t, site.Path("doomed"))
 	target, private := d.Publish(id, nil), d.Publish(id, rig.Params{"bindMount": "false"})
