@@ -1,10 +1,13 @@
 package publish
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
 	"path/filepath"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/backend"
 	"github.com/exascaler-csi/exascaler-csi/pkg/internal/config"
@@ -40,6 +43,11 @@ func ask[T any](ctx context.Context, n *Node, m Mounted, question string, work f
 		}
 		defer top.Close()
 		opened, err := top.Open("")
+		if errors.Is(err, unix.ESTALE) {
+			// Lustre says that of a removed directory as well as of a lost server. Only stat tells them apart.
+			_, cause := top.Lstat("")
+			err = cmp.Or(cause, err)
+		}
 		if err != nil {
 			return none, err
 		}
