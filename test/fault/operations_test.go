@@ -36,6 +36,8 @@ type operation struct {
 	made []string
 	// before and after are the subject's sizes. Zero is for none, and asSnapshot for a snapshot.
 	before, after int64
+	// unrecorded is set if the subject lives without a record until the call writes one.
+	unrecorded bool
 }
 
 const asSnapshot = -1
@@ -81,7 +83,7 @@ var operations = map[string]operation{
 	"create in a fixed project": {class: fixedProject, call: create, after: size},
 	"delete":                    {prepare: makeVolume, call: remove, before: size, made: filled("bystander")},
 	"delete in a fixed project": {class: fixedProject, prepare: makeVolume, call: remove, before: size, made: filled("bystander")},
-	"delete a volume of DDN's":  {prepare: makeDDNVolume, call: remove, before: size, made: filled("bystander")},
+	"delete a volume of DDN's":  {prepare: makeDDNVolume, unrecorded: true, call: remove, before: size, made: filled("bystander")},
 	"expand":                    {prepare: makeVolume, call: expand, before: size, after: 2 * size, made: filled("bystander")},
 	"expand in a fixed project": {class: fixedProject, prepare: makeVolume, call: expand, before: size, after: 2 * size, made: filled("bystander")},
 	"snapshot": {after: asSnapshot, made: filled("bystander"), call: func(ctx context.Context, s *scene, c csi.ControllerClient) error {
@@ -130,7 +132,7 @@ func (s *scene) set(d *rig.Driver, op operation) {
 	s.records("volumes") // to know the subject's project when it is gone
 }
 
-// subject requires that the subject is whole if it has a record, and returns its size.
+// subject requires that the subject is whole if it exists, and returns its size.
 func (s *scene) subject(op operation) int64 {
 	s.t.Helper()
 	if r, found := s.records("volumes")[s.name]; found {
@@ -140,6 +142,10 @@ func (s *scene) subject(op operation) int64 {
 	if _, found := s.records("snapshots")[s.name]; found {
 		require.Equal(s.t, op.made, describe(s.snapshot(s.name)))
 		return asSnapshot
+	}
+	if _, err := os.Stat(s.volume(s.name)); op.unrecorded && err == nil && len(s.tickets()) == 0 {
+		require.Equal(s.t, op.made, describe(s.volume(s.name)))
+		return op.before
 	}
 	return 0
 }
