@@ -2,12 +2,16 @@ package fault
 
 import (
 	"os"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
 )
 
 // A controller stands still at each step in turn, and loses its locks as it would to an eviction.
@@ -49,13 +53,13 @@ func TestAControllerThatLostItsLocksCannotSpoilAnothersWork(t *testing.T) {
 				require.NoError(t, os.Remove(s.state("lock")))
 				left := op.after
 				if c.undo {
-					s.strike(second, op)
+					second.Delete(site.Handle(s.name))
 					left = 0
 				} else {
 					require.NoError(t, op.call(t.Context(), s, second), "step %d, %s", n, step)
 					second.Delete(site.Handle("nothing")) // wakes its keeper
-					s.awaitPurges()
 				}
+				s.expectWhileFrozen(op, left)
 				first.resume()
 				first.signalThreads(unix.SIGCONT)
 				err := <-answer
@@ -70,6 +74,20 @@ func TestAControllerThatLostItsLocksCannotSpoilAnothersWork(t *testing.T) {
 			s.end(second)
 		})
 	}
+}
+
+// expectWhileFrozen is expect, as far as a frozen controller allows. On Lustre a directory that it holds open
+// keeps a project in use, and so that project's limit and ticket. A real eviction would close it.
+func (s *scene) expectWhileFrozen(op operation, subject int64) {
+	if !rig.OnLustre() {
+		s.expect(op, subject)
+		return
+	}
+	unpurged := func(ticket string) bool { return !strings.Contains(ticket, "/.trash.") }
+	rig.Eventually(s.t, "the data is purged", func() bool {
+		return !slices.ContainsFunc(s.tickets(), unpurged) && len(names(s.state("trash"))) == 0
+	})
+	require.Equal(s.t, subject, s.subject(op))
 }
 
 func TestAnExpansionThatLostItsLockDoesNotShrinkAVolume(t *testing.T) {
