@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,6 +22,9 @@ const (
 	strangerUID = 1000650000
 	// floodSize is far past what a writer can overshoot the first size by.
 	floodSize = 8 * firstSize
+	// A server that gets several limits at once can stall on them, and hear of no new one for two minutes.
+	limitPatience = 150 * time.Second
+	limitInterval = 5 * time.Second
 )
 
 // commonUIDs are nobody, and daemon and bin: an MDS that checks identities knows at least one.
@@ -57,9 +61,9 @@ func (t *trial) knownUser() (uid int, err error) {
 	return 0, fmt.Errorf("none of the UIDs %v can write, so this cannot be tried: %w", commonUIDs, err)
 }
 
-// flood writes, and syncs each MiB so that the servers get their say.
+// flood appends, and syncs each MiB so that the servers get their say.
 func flood(volume dir.Dir, name string, size int) error {
-	file, err := volume.OpenFile(name, unix.O_WRONLY|unix.O_CREAT, 0o644)
+	file, err := volume.OpenFile(name, unix.O_WRONLY|unix.O_CREAT|unix.O_APPEND, 0o644)
 	if err != nil {
 		return err
 	}
@@ -83,15 +87,28 @@ func stopped(err error, otherwise finding) error {
 	return err
 }
 
-func (t *trial) quotaStopsUser(context.Context) error {
+func (t *trial) quotaStopsUser(ctx context.Context) error {
 	uid, err := t.knownUser()
 	if err != nil {
 		return err
 	}
-	name := t.entry.Source.Name
-	return stopped(t.as(uid, uid, func(volume dir.Dir) error { return flood(volume, "user-flood", floodSize) }), finding{
-		problem: fmt.Sprintf("UID %d wrote %d MiB into a volume of %d MiB: project quotas are not enforced", uid, floodSize>>20, firstSize>>20),
-		mend:    fmt.Sprintf("on the MGS, `lctl conf_param %s.quota.ost=p` and `lctl conf_param %s.quota.mdt=p` (ugp, if user and group quotas are in use)", name, name),
+	patience := limitPatience
+	if deadline, ok := ctx.Deadline(); ok {
+		patience = min(patience, time.Until(deadline)*3/4)
+	}
+	began, name := time.Now(), t.entry.Source.Name
+	err = t.as(uid, uid, func(volume dir.Dir) error {
+		err := flood(volume, "user-flood", floodSize)
+		for err == nil && time.Since(began) < patience {
+			time.Sleep(min(limitInterval, patience-time.Since(began)))
+			err = flood(volume, "user-flood", 1)
+		}
+		return err
+	})
+	return stopped(err, finding{
+		problem: fmt.Sprintf("UID %d wrote over %d MiB into a volume of %d MiB, and was not stopped in %s: project quotas are not enforced",
+			uid, floodSize>>20, firstSize>>20, time.Since(began).Round(time.Second)),
+		mend: fmt.Sprintf("on the MGS, `lctl conf_param %s.quota.ost=p` and `lctl conf_param %s.quota.mdt=p` (ugp, if user and group quotas are in use)", name, name),
 	})
 }
 

@@ -182,8 +182,15 @@ func (t *trial) delete(ctx context.Context) error {
 
 // awaitPurge waits for the volume's ticket to go, which is the purge's last step.
 func (t *trial) awaitPurge(ctx context.Context) error {
-	return poll(ctx, func() (bool, error) {
+	err := poll(ctx, func() (bool, error) {
 		names, err := t.mounted.Top.Names(path.Join(t.directory(), handle.StateDir, "volumes"))
 		return len(names) == 0, err
 	})
+	if errors.Is(err, context.DeadlineExceeded) {
+		return finding{
+			problem: "the purge has not ended, so the volume's project may keep its limit: a server is down, or another client holds one of its files open",
+			mend:    "run `lfs check servers`; keep scanners out of " + directoryPrefix + "*, and try again with --verbose",
+		}
+	}
+	return err
 }

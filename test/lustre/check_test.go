@@ -4,6 +4,7 @@ package lustre
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
 	"regexp"
 	"strings"
@@ -58,4 +59,24 @@ func TestCheckFindsEachFaultAndNoneWhereThereIsNone(t *testing.T) {
 			assert.Len(t, regexp.MustCompile("WARN|FAIL").FindAllString(faulty, -1), 1, faulty)
 		})
 	}
+}
+
+func TestCheckWaitsForServersThatAreLateWithALimit(t *testing.T) {
+	needDisposable(t)
+	enforcement := "osd-*." + fsName() + "-*.quota_slave.enabled"
+	enforced := strings.Fields(run(t, "lctl", "get_param", "-n", enforcement))[0]
+	setParameter(t, enforcement, "none")
+	site := rig.NewSite(t)
+	var output strings.Builder
+	command := exec.Command(rig.Binary(t), "check", "--config", site.Config)
+	command.Stdout = &output
+	require.NoError(t, command.Start())
+	rig.Eventually(t, "it is far past the limit", func() bool {
+		// Without opening the volume: this client would keep it open, and so its project in use.
+		info, err := os.Stat(site.Path(run(t, "ls", site.Dir), "volume", "user-flood"))
+		return err == nil && info.Size() > 64*rig.MiB
+	})
+	run(t, "lctl", "set_param", enforcement+"="+enforced)
+	require.NoError(t, command.Wait(), output.String())
+	assert.Regexp(t, "ok +the quota stops a user", output.String())
 }

@@ -18,6 +18,19 @@ import (
 	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
 )
 
+// awaitLimits waits until a script fills a new, tiny volume. Servers take limits in order, and after a burst of them
+// may be minutes behind, so this shows that they have those of earlier volumes.
+func awaitLimits(t *testing.T, d *rig.Driver, class rig.Params, script string) {
+	id := d.Create("canary", rig.MiB, class)
+	target := d.Publish(id, nil)
+	rig.Eventually(t, "the servers enforce new limits", func() bool {
+		output, _ := asUser(t, target, script) // it is meant to fail
+		return strings.Contains(output, "quota exceeded")
+	})
+	d.Unpublish(id, target)
+	d.Delete(id)
+}
+
 func TestTheQuotaStopsAUserUntilTheVolumeIsExpanded(t *testing.T) {
 	site, d := start(t)
 	id := d.Create("v", 64*rig.MiB, nil)
@@ -26,6 +39,7 @@ func TestTheQuotaStopsAUserUntilTheVolumeIsExpanded(t *testing.T) {
 		rig.Eventually(t, "df shows "+kib, func() bool { return strings.Fields(run(t, "df", "-k", "--output=size", target))[1] == kib })
 	}
 	df("65536")
+	awaitLimits(t, d, nil, "dd if=/dev/zero of=file bs=1M count=8 oflag=direct")
 
 	output, err := asUser(t, target, "dd if=/dev/zero of=first bs=1M count=200 oflag=direct")
 	require.Error(t, err)

@@ -63,6 +63,7 @@ func TestTheInodeLimitStopsAWriterUntilItIsRaised(t *testing.T) {
 	id := d.Create("v", 0, rig.Params{"inodeLimit": "50"})
 	target, project := d.Publish(id, nil), projectOf(t, site.Path("v"))
 	const touch = `i=0; while [ $i -lt 100 ]; do true >file$i || exit 1; i=$((i+1)); done`
+	awaitLimits(t, d, rig.Params{"inodeLimit": "5"}, "rm -f file*; "+touch)
 	output, err := asUser(t, target, touch)
 	require.Error(t, err)
 	assert.Contains(t, output, "quota exceeded")
