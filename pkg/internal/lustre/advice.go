@@ -10,10 +10,11 @@ import (
 )
 
 // Disconnected reports whether err comes from a client that is evicted or shut down.
+// ENODEV is its answer for an MDT that it has not yet reconnected to.
 func Disconnected(err error) bool {
 	errno, _ := errors.AsType[unix.Errno](err)
 	return errno == unix.ESHUTDOWN || errno == unix.ENOTCONN || errno == unix.EIO ||
-		errno == unix.ESTALE || errno == unix.ECONNABORTED
+		errno == unix.ESTALE || errno == unix.ECONNABORTED || errno == unix.ENODEV
 }
 
 // Explain gives a bare errno from this file system its kind, and says what to check.
