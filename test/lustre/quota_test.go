@@ -18,17 +18,27 @@ import (
 	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
 )
 
-// awaitLimits waits until a script fills a new, tiny volume. Servers take limits in order, and after a burst of them
-// may be minutes behind, so this shows that they have those of earlier volumes.
-func awaitLimits(t *testing.T, d *rig.Driver, class rig.Params, script string) {
-	id := d.Create("canary", rig.MiB, class)
-	target := d.Publish(id, nil)
-	rig.Eventually(t, "the servers enforce new limits", func() bool {
-		output, _ := asUser(t, target, script) // it is meant to fail
-		return strings.Contains(output, "quota exceeded")
+// fill runs a script that makes files named file*, and requires that the quota stops it. After a burst of changes a server
+// may be minutes late with a new limit, so a run that went past it is undone and repeated.
+func fill(t *testing.T, target, project, script string, within func(quota) bool) {
+	rig.Eventually(t, "the limit holds", func() bool {
+		output, err := asUser(t, target, script)
+		if err != nil {
+			require.Contains(t, output, "quota exceeded")
+			if within(quotaOf(t, project)) {
+				return true
+			}
+		}
+		t.Log("the limit came late")
+		output, err = asUser(t, target, "rm file*")
+		require.NoError(t, err, output)
+		rig.Eventually(t, "the volume is empty", func() bool {
+			rig.DropLockCaches(t)
+			now := quotaOf(t, project)
+			return now.usedKiB < 1024 && now.inodes < 10
+		})
+		return false
 	})
-	d.Unpublish(id, target)
-	d.Delete(id)
 }
 
 func TestTheQuotaStopsAUserUntilTheVolumeIsExpanded(t *testing.T) {
@@ -39,12 +49,9 @@ func TestTheQuotaStopsAUserUntilTheVolumeIsExpanded(t *testing.T) {
 		rig.Eventually(t, "df shows "+kib, func() bool { return strings.Fields(run(t, "df", "-k", "--output=size", target))[1] == kib })
 	}
 	df("65536")
-	awaitLimits(t, d, nil, "dd if=/dev/zero of=file bs=1M count=8 oflag=direct")
 
-	output, err := asUser(t, target, "dd if=/dev/zero of=first bs=1M count=200 oflag=direct")
-	require.Error(t, err)
-	assert.Contains(t, output, "quota exceeded")
-	info, err := os.Stat(filepath.Join(target, "first"))
+	fill(t, target, project, "dd if=/dev/zero of=file bs=1M count=200 oflag=direct", func(q quota) bool { return q.usedKiB <= 68<<10 })
+	info, err := os.Stat(filepath.Join(target, "file"))
 	require.NoError(t, err)
 	assert.InDelta(t, 64*rig.MiB, info.Size(), 4*rig.MiB)
 	t.Logf("EDQUOT after %d bytes of 64 MiB", info.Size())
@@ -53,7 +60,7 @@ func TestTheQuotaStopsAUserUntilTheVolumeIsExpanded(t *testing.T) {
 
 	d.Expand(id, 128*rig.MiB)
 	df("131072")
-	output, err = asUser(t, target, "dd if=/dev/zero of=second bs=1M count=32 oflag=direct")
+	output, err := asUser(t, target, "dd if=/dev/zero of=second bs=1M count=32 oflag=direct")
 	require.NoError(t, err, output)
 
 	d.Unpublish(id, target)
