@@ -64,7 +64,7 @@ func TestOnlyClientOptionsNeedAnotherClientMount(t *testing.T) {
 		flags      []string
 		clients    int
 	}{
-		{nil, []string{"noexec", "noatime", "defaults"}, 1},
+		{nil, []string{"noexec", "defaults"}, 1},
 		{rig.Params{"mountOptions": "ro"}, nil, 1},
 		{nil, []string{"localflock"}, 2},
 		{rig.Params{"exaParams": "osc.*.checksums=0"}, nil, 3},
@@ -75,14 +75,26 @@ func TestOnlyClientOptionsNeedAnotherClientMount(t *testing.T) {
 		req.VolumeCapability = rig.Capability(c.flags...)
 		var stat unix.Statfs_t
 		require.NoError(t, unix.Statfs(d.Mount(req), &stat))
-		want := unix.ST_NOSUID | map[int]int64{0: unix.ST_NOEXEC | unix.ST_NOATIME, 1: unix.ST_RDONLY}[i]
-		assert.Equal(t, want, stat.Flags&(unix.ST_NOSUID|unix.ST_NOEXEC|unix.ST_NOATIME|unix.ST_RDONLY), c)
+		want := unix.ST_NOSUID | map[int]int64{0: unix.ST_NOEXEC, 1: unix.ST_RDONLY}[i]
+		assert.Equal(t, want, stat.Flags&(unix.ST_NOSUID|unix.ST_NOEXEC|unix.ST_RDONLY), c)
 		assert.Len(t, d.ClientMounts(), c.clients, c)
 	}
 	req := d.PublishRequest(site.Handle("/"), rig.Params{"mountOptions": "flok"})
 	_, err := d.NodePublishVolume(t.Context(), req)
 	assert.ErrorContains(t, err, "flok")
 	assert.NoDirExists(t, req.GetTargetPath())
+}
+
+func TestEachBindHasItsOwnAccessTimes(t *testing.T) {
+	rig.NeedRealRoot(t) // a user namespace may not change them
+	site := rig.NewSite(t)
+	d := site.Start("--role=node")
+	for option, want := range map[string]int64{"noatime": unix.ST_NOATIME, "strictatime": 0} {
+		var stat unix.Statfs_t
+		require.NoError(t, unix.Statfs(d.Publish(site.Handle("/"), rig.Params{"mountOptions": option}), &stat))
+		assert.Equal(t, want, stat.Flags&(unix.ST_NOATIME|unix.ST_RELATIME), option)
+	}
+	assert.Len(t, d.ClientMounts(), 1)
 }
 
 func TestReadOnlyHoldsInAnotherMountNamespace(t *testing.T) {

@@ -94,7 +94,12 @@ func (n *Node) publish(ctx context.Context, mounted *backend.FS, q Request) erro
 	if err := applyGroup(source, q); err != nil {
 		return err
 	}
-	clone, err := backend.Clone(source, unix.MountAttr{Attr_set: q.Options.Attributes, Attr_clr: unix.MOUNT_ATTR__ATIME})
+	attributes := unix.MountAttr{Attr_set: q.Options.Attributes}
+	// Unless asked, a bind keeps its client mount's access times, which a user namespace may not change.
+	if attributes.Attr_set&unix.MOUNT_ATTR__ATIME != 0 {
+		attributes.Attr_clr = unix.MOUNT_ATTR__ATIME
+	}
+	clone, err := backend.Clone(source, attributes)
 	if err != nil {
 		return err
 	}
