@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/exascaler-csi/exascaler-csi/test/internal/rig"
 )
@@ -129,7 +130,12 @@ func TestTwoControllersAgreeOnOneVolume(t *testing.T) {
 	var callers sync.WaitGroup
 	for i := range 40 {
 		callers.Go(func() {
-			_, err := []*rig.Driver{d, other}[i%2].CreateVolume(t.Context(), rig.CreateRequest(fmt.Sprint("v", i/4), 0, nil))
+			var err error
+			// A call that waits long for its twin is told to come back, as the provisioner does.
+			rig.Eventually(t, "the call has its turn", func() bool {
+				_, err = []*rig.Driver{d, other}[i%2].CreateVolume(t.Context(), rig.CreateRequest(fmt.Sprint("v", i/4), 0, nil))
+				return status.Code(err) != codes.Aborted
+			})
 			assert.NoError(t, err)
 		})
 	}
