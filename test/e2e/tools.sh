@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Installs what the test cluster is made of. The first run compiles the CSI sidecars, which is slow.
+# Installs what the test cluster is made of. The first run compiles containerd and the CSI sidecars, which is slow.
 set -euo pipefail
 cd "$(dirname "$0")"
 
-../tools.sh debian containerd runc containernetworking-plugins iptables iproute2 busybox-static
+../tools.sh debian runc containernetworking-plugins iptables iproute2 busybox-static
 ../tools.sh conda kubernetes kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 coredns=1.8.4 openshift-cli=4.20.2
 
 cd sidecars
-CGO_ENABLED=0 go build -ldflags '-s -w' -o "$TOOLS/bin/" tool
+CGO_ENABLED=0 go build -ldflags '-s -w' -tags no_devmapper,no_zfs,no_tracing -o "$TOOLS/bin/" tool
 
 # module_dir MODULE[@VERSION] downloads a Go module and prints where it is.
 module_dir() {

@@ -46,6 +46,7 @@ func (c *Cluster) startAPI(ctx context.Context) (err error) {
 			"--service-account-signing-key-file="+c.secrets.keyFile,
 			"--authorization-mode=Node,RBAC",
 			"--allow-privileged",
+			"--feature-gates=ImageVolume=true",
 			"--request-timeout="+Stretch(time.Minute).String(),
 			"--etcd-healthcheck-timeout="+Stretch(2*time.Second).String(),
 			"--etcd-readycheck-timeout="+Stretch(2*time.Second).String(),

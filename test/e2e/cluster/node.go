@@ -6,29 +6,41 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// The hosts have no cgroup controllers and may lack CAP_SYS_RESOURCE, so pods' limits are not enforced.
+// The hosts may lack CAP_SYS_RESOURCE. Nothing in the machine's own /etc or /opt may reach their runtime.
 const containerdConfig = `
-version = 2
-disabled_plugins = ["io.containerd.internal.v1.opt"]
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = %q
-disable_cgroup = true
+version = 3
+disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri"]
+imports = []
+[plugins."io.containerd.cri.v1.images"]
+pinned_images = {sandbox = %[1]q}
+[plugins."io.containerd.cri.v1.runtime"]
 disable_apparmor = true
-disable_hugetlb_controller = true
 restrict_oom_score_adj = true
 device_ownership_from_security_context = true
-cni = {bin_dir = "/usr/lib/cni", conf_dir = %q}
+cni = {bin_dirs = ["/usr/lib/cni"], conf_dir = %[2]q}
+containerd.runtimes.runc = {runtime_type = "io.containerd.runc.v2", options = {BinaryName = "%[2]s/runc"}}
 [timeouts]
 "io.containerd.timeout.shim.cleanup" = "%[3]s"
 "io.containerd.timeout.shim.load" = "%[3]s"
 "io.containerd.timeout.shim.shutdown" = "%[3]s"
 "io.containerd.timeout.task.state" = "%[3]s"
+`
+
+// runcScript hides a container's CPU and memory limits from runc, since the hosts have no cgroup controllers.
+const runcScript = `#!/bin/sh
+for arg; do
+	[ "$last" = --bundle ] && sed -i -E 's/"(cpu|memory|unified)":\{/"no-\1":{/g' "$arg/config.json"
+	last=$arg
+done
+exec runc "$@"
 `
 
 const cniConfig = `{
@@ -55,6 +67,7 @@ evictionHard: {memory.available: "0%%"}
 imageGCHighThresholdPercent: 100
 localStorageCapacityIsolation: false
 failSwapOn: false
+featureGates: {ImageVolume: true}
 maxOpenFiles: 20000
 oomScoreAdj: 0
 protectKernelDefaults: true
@@ -65,6 +78,9 @@ runtimeRequestTimeout: %s
 
 func (c *Cluster) startRuntime(ctx context.Context, node *Host) error {
 	if _, err := node.writeFile("pods.conflist", fmt.Sprintf(cniConfig, node.podRange)); err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(node.dir, "runc"), []byte(runcScript), 0o700); err != nil {
 		return err
 	}
 	config, err := node.writeFile("containerd.toml", fmt.Sprintf(containerdConfig, pauseImage, node.dir, Stretch(5*time.Second)))
