@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 
+	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/account"
 	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/flavour"
 	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/pod"
 )
@@ -34,7 +35,7 @@ func (a *agent) install() error {
 	if err != nil {
 		return err
 	}
-	files := map[string][]byte{pod.Passwd: []byte(basePasswd), pod.Group: []byte(baseGroup), pod.Hosts: hosts}
+	files := map[string][]byte{pod.Passwd: []byte(account.BasePasswd), pod.Group: []byte(account.BaseGroup), pod.Hosts: hosts}
 	if a.mpiJob != "" {
 		if files[pod.Resolver], err = a.resolverWithJobDomain(string(hosts)); err != nil {
 			return err
@@ -81,6 +82,19 @@ func (a *agent) setUp() error {
 		return err
 	}
 	return errors.Join(a.addAccount(), a.setUpSharedMemory(), a.extendEnvironment())
+}
+
+// addAccount adds the running UID and its groups to the pod's files. It writes in place, as they are mounted.
+func (a *agent) addAccount() error {
+	groups, err := os.Getgroups()
+	me := account.Account{Name: a.ssh.User, UID: os.Getuid(), GID: os.Getgid(), Groups: groups, Home: a.path(pod.Home)}
+	for name, add := range map[string]func(string) string{pod.Passwd: me.AddToPasswd, pod.Group: me.AddToGroup} {
+		before, readErr := os.ReadFile(a.path(name))
+		if err = errors.Join(err, readErr); err == nil {
+			err = os.WriteFile(a.path(name), []byte(add(string(before))), 0o644)
+		}
+	}
+	return err
 }
 
 // setUpSharedMemory keeps each MPI from copying between ranks with process_vm_readv, if seccomp forbids that call.

@@ -1,4 +1,4 @@
-package agent
+package account
 
 import (
 	"testing"
@@ -7,7 +7,7 @@ import (
 )
 
 func TestPasswdGainsTheUserAndLosesOnlyWhatClashes(t *testing.T) {
-	me := account{name: "mpiuser", uid: 1041, gid: 1005, home: "/home"}
+	me := Account{Name: "mpiuser", UID: 1041, GID: 1005, Home: "/home"}
 	const mine, root = "mpiuser:*:1041:1005::/home:/bin/sh\n", "root:x:0:0::/root:/bin/sh\n"
 	for given, want := range map[string]string{
 		"":                                   mine,
@@ -16,7 +16,7 @@ func TestPasswdGainsTheUserAndLosesOnlyWhatClashes(t *testing.T) {
 		"app:x:1041:0::/:/x\r\n\n" + root:    root + mine,
 		"mpiuser2:x:10410:1041::/:/x\nodd\n": "mpiuser2:x:10410:1041::/:/x\nodd\n" + mine,
 	} {
-		assert.Equal(t, want, me.addToPasswd(given), "%q", given)
+		assert.Equal(t, want, me.AddToPasswd(given), "%q", given)
 	}
 }
 
@@ -32,6 +32,6 @@ func TestEveryGroupGetsAName(t *testing.T) {
 		{1005, []int{1000}, "mpiuser:x:1000:\n", "mpiuser:x:1005:mpiuser\ngroup1000:x:1000:mpiuser\n"},
 		{1005, nil, "", "mpiuser:x:1005:mpiuser\n"},
 	} {
-		assert.Equal(t, c.want, account{name: "mpiuser", gid: c.gid, groups: c.groups}.addToGroup(c.given))
+		assert.Equal(t, c.want, Account{Name: "mpiuser", GID: c.gid, Groups: c.groups}.AddToGroup(c.given))
 	}
 }
