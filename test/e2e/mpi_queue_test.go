@@ -14,7 +14,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"k8s.io/apimachinery/pkg/util/wait"
+	batchv1 "k8s.io/api/batch/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/exascaler-csi/exascaler-csi/test/e2e/cluster"
 )
@@ -63,19 +64,6 @@ func newQueueUser(t *testing.T, queue string) *mpiUser {
 
 func (u *mpiUser) workloads() []string {
 	return strings.Fields(oc(u.t, "get", "-n", u.namespace, "workloads", "-o", "name"))
-}
-
-// isReleased reports whether Kueue lets all three pods of a queuedJob go within a while.
-func (u *mpiUser) isReleased(job string) bool {
-	return wait.PollUntilContextTimeout(u.t.Context(), time.Second/2, cluster.Patience/3, true, func(context.Context) (bool, error) {
-		released := 0
-		for _, pod := range u.pods(job) {
-			if len(pod.Spec.SchedulingGates) == 0 {
-				released++
-			}
-		}
-		return released == 3, nil
-	}) == nil
 }
 
 func (u *mpiUser) touch(name string) {
@@ -150,18 +138,36 @@ func TestMPIQueuedJobKeepsItsQuotaOverALostWorker(t *testing.T) {
 	u.succeeds("logs -f job")
 }
 
+// queuedAbove returns the Job with a queue that controls this one, at any depth, or "".
+func queuedAbove(jobs map[string]*batchv1.Job, name string) string {
+	for job := jobs[name]; job != nil; {
+		owner := metav1.GetControllerOf(job)
+		if job.Labels["kueue.x-k8s.io/queue-name"] != "" {
+			return job.Name
+		} else if owner == nil {
+			break
+		}
+		job = jobs[owner.Name]
+	}
+	return ""
+}
+
 func TestMPIStaysOneWorkloadBesideADefaultQueue(t *testing.T) {
 	t.Parallel()
 	u := newQueueUser(t, "default")
+	changes, err := kube.Client.BatchV1().Jobs(u.namespace).Watch(t.Context(), metav1.ListOptions{})
+	require.NoError(t, err)
+	defer changes.Stop()
 	for name, flag := range map[string]string{"named": " --queue default", "unnamed": ""} {
-		run := "run " + name + flag + " --detach" + queuedJob + "-- solver write /data/out"
-		// Such a job has once been admitted and left with its workers gated. The manual's remedy gets one try.
-		if u.succeeds(run); !u.isReleased(name) {
-			t.Logf("job %s still has gated pods, and is submitted again", name)
-			u.succeeds("delete " + name)
-			u.succeeds(run)
+		assert.Equal(t, "sum 3\n", u.succeeds("run "+name+flag+queuedJob+"-- solver write /data/out"))
+
+		// Kueue's cache may be at any of these states when a pod is made, and lets the pod pass if its Job is under a queued one.
+		for jobs := map[string]*batchv1.Job{}; jobs[name+"-worker"] == nil; {
+			job, ok := (<-changes.ResultChan()).Object.(*batchv1.Job)
+			require.True(t, ok, "the watch has ended")
+			jobs[job.Name] = job
+			require.Empty(t, queuedAbove(jobs, name+"-launcher")+queuedAbove(jobs, name+"-worker"))
 		}
-		assert.Equal(t, "sum 3\n", u.succeeds("logs --follow "+name))
 	}
 	await(t, "one Workload for each job", func(context.Context) error {
 		if all := u.workloads(); len(all) != 2 {

@@ -73,25 +73,41 @@ func (c *Client) WhyPending(ctx context.Context, name string) string {
 
 // createOutsideQueue creates the leading Job where a LocalQueue named "default" would make a Workload of it, which would
 // part its pods from the job's group. Kueue leaves a Job alone that another controls, so it is made under one with no pods.
+//
+// That parent is itself made under another, which does get the queue. Kueue lets a pod pass unqueued while its cache shows
+// a queued Job above it, and a cache that holds the leading Job has already seen the parent leave the queued one.
 func (c *Client) createOutsideQueue(ctx context.Context, leader *batchv1.Job) (objects.Object, error) {
-	parent := leader.DeepCopy()
-	parent.Name, parent.Spec.Parallelism = leader.Name+"-parent", new(int32(0))
-	delete(parent.Labels, objects.JobLabel)
-	parent.Spec.ActiveDeadlineSeconds, parent.Spec.TTLSecondsAfterFinished = new(int64(60)), new(int32(0)) // It goes even if this client dies.
-	parent, err := c.Jobs.Create(ctx, parent, metav1.CreateOptions{})
+	queued, err := c.Jobs.Create(ctx, emptyJob(leader, "-queued"), metav1.CreateOptions{})
 	if err != nil {
 		return nil, err
 	}
-	child := leader.DeepCopy()
-	child.Spec.Suspend, child.OwnerReferences = new(true), controlledBy(parent)
-	if err := retryWhileKueueLags(ctx, func() error { _, err := c.Jobs.Create(ctx, child, metav1.CreateOptions{}); return err }); err != nil {
-		return nil, err
-	}
-	child, err = c.Jobs.Patch(ctx, child.Name, types.MergePatchType, []byte(`{"metadata":{"ownerReferences":null},"spec":{"suspend":false}}`), metav1.PatchOptions{})
+	parent, err := c.createInPlaceOf(ctx, queued, emptyJob(leader, "-parent"))
 	if err != nil {
 		return nil, err
 	}
-	return child, c.Jobs.Delete(ctx, parent.Name, metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationBackground)})
+	return c.createInPlaceOf(ctx, parent, leader.DeepCopy())
+}
+
+// emptyJob returns a Job with no pods, which goes by itself if this client dies.
+func emptyJob(leader *batchv1.Job, suffix string) *batchv1.Job {
+	job := leader.DeepCopy()
+	job.Name, job.Spec.Parallelism = leader.Name+suffix, new(int32(0))
+	delete(job.Labels, objects.JobLabel)
+	job.Spec.ActiveDeadlineSeconds, job.Spec.TTLSecondsAfterFinished = new(int64(60)), new(int32(0))
+	return job
+}
+
+// createInPlaceOf creates a Job under an owner, starts it without that, and deletes the owner.
+func (c *Client) createInPlaceOf(ctx context.Context, owner, job *batchv1.Job) (*batchv1.Job, error) {
+	job.Spec.Suspend, job.OwnerReferences = new(true), controlledBy(owner)
+	if err := retryWhileKueueLags(ctx, func() error { _, err := c.Jobs.Create(ctx, job, metav1.CreateOptions{}); return err }); err != nil {
+		return nil, err
+	}
+	job, err := c.Jobs.Patch(ctx, job.Name, types.MergePatchType, []byte(`{"metadata":{"ownerReferences":null},"spec":{"suspend":false}}`), metav1.PatchOptions{})
+	if err != nil {
+		return nil, err
+	}
+	return job, c.Jobs.Delete(ctx, owner.Name, metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationBackground)})
 }
 
 func controlledBy(job objects.Object) []metav1.OwnerReference {
