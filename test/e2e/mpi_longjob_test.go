@@ -68,6 +68,8 @@ func TestMPIGivesRanksTheirGracePeriod(t *testing.T) {
 		{"a worker is evicted", "--image " + mpichImage + program, evict("job-worker-0"), "worker job-worker-0 was told to stop"},
 		{"the launcher is evicted", "--image " + intelImage + program, evict("job-launcher"), "the launcher was told to stop"},
 		{"at the deadline", "--deadline " + stretched(30*time.Second) + " --image " + openMPI5Image + program, func(*mpiUser) {}, "reached its deadline"},
+		{"with the agent on a volume", "--agent-volume --image " + openMPI4Image + program, cancel, "was cancelled"},
+		{"under Intel MPI in a script", "--image " + intelImage + " --script " + localFile(t, "job.sh", "mpirun solver save /data/saved\n"), cancel, "was cancelled"},
 		{"in a script", "--image " + openMPI4Image + " --script " + localFile(t, "job.sh", "timeout 1h mpirun solver save /data/saved | cat\ntouch /data/next-step\n"), cancel, "was cancelled"},
 	} {
 		t.Run(c.name, func(t *testing.T) {

@@ -40,7 +40,7 @@ func TestMPIRunsAScriptOnce(t *testing.T) {
 				seen, host := u.seenBy("first", rank), fmt.Sprint("job-worker-", rank/2)
 				assert.Equal(t, []string{host}, seen["host"])
 				assert.Subset(t, seen["env"], []string{"STEP=first", "HOSTNAME=" + host})
-				if strings.HasPrefix(flavour.name, "openmpi") {
+				if flavour.name != "mpich" {
 					assert.Contains(t, seen["env"], fmt.Sprint("RANK=", rank))
 				}
 			}

@@ -1,8 +1,8 @@
 // Package agent is the program that runs in every container of a job, with no use of the Kubernetes API.
 //
-// The init step copies it into a pod. On a worker it then serves SSH. The leader is the launcher, or else the first
-// worker. It holds a control connection through SSH to every worker, and either end stops when that breaks.
-// The agent is also the ssh that an MPI calls, and the parent of each rank.
+// The init step copies it into a pod, unless that mounts its image. On a worker it then serves SSH. The leader is the
+// launcher, or else the first worker. It holds a control connection through SSH to every worker, and either end stops
+// when that breaks. The agent is also the ssh that an MPI calls, and the parent of each rank.
 package agent
 
 import (
@@ -37,7 +37,7 @@ type agent struct {
 	startTimeout, grace, deadline time.Duration
 	standing, once, script        bool
 	shareGroups, discoverSlots    bool
-	refuseLauncher                bool
+	refuseLauncher, mounted       bool
 	output, mpiJob                string
 	mpirunArgs, command           []string
 
@@ -95,6 +95,7 @@ func (a *agent) parse(args []string) (step string, err error) {
 	flags.DurationVar(&a.grace, "grace", 15*time.Second, "how long the ranks have after SIGTERM")
 	flags.DurationVar(&a.deadline, "deadline", 0, "how long the runs may take together, while any pod outlives each")
 	flags.BoolVar(&a.standing, "standing", false, "there is no launcher")
+	flags.BoolVar(&a.mounted, "mounted", false, "the agent is on a volume, and no init step has run")
 	flags.BoolVar(&a.once, "once", false, "run the command on the launcher")
 	flags.BoolVar(&a.refuseLauncher, "refuse-launcher", false, "fail if the command calls mpirun itself")
 	flags.BoolVar(&a.script, "script", false, "the command is a script that may name no interpreter")

@@ -3,41 +3,42 @@ package agent
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"os"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/pod"
 )
 
-// jobDomain returns the DNS domain of the job's pods, from the full name that the kubelet gave this one.
-// With full names there is no need to guess the cluster's domain, and no query leaves the cluster.
-func jobDomain(etcHosts, hostname string) (string, error) {
-	for line := range strings.Lines(etcHosts) {
-		if fields := strings.Fields(line); len(fields) == 3 && fields[2] == hostname {
-			if domain, ok := strings.CutPrefix(fields[1], hostname+"."); ok {
-				return domain, nil
-			}
-		}
-	}
-	return "", fmt.Errorf("/etc/hosts has no full name for %s: the pod needs a subdomain, and no host network", hostname)
+// retryDelay is short while the pods are likely to be starting. It grows with the wait and with the job, to spare the cluster's DNS.
+func retryDelay(waited time.Duration, workers int) time.Duration {
+	return min(time.Duration(workers)*10*time.Millisecond+waited/20, 3*time.Second)
 }
 
-// dialWorkers starts to look up each worker in DNS, and to connect to its agent.
+// lookUpPod asks DNS for a pod's addresses. It gives up sooner than the resolver would on a lost query, unless the wait is long already.
+func lookUpPod(ctx context.Context, host, domain string, waited time.Duration) ([]string, error) {
+	ctx, cancel := context.WithTimeout(ctx, time.Second+waited/2)
+	defer cancel()
+	addresses, err := net.DefaultResolver.LookupHost(ctx, host+"."+domain+".")
+	if dns, ok := errors.AsType[*net.DNSError](err); ok && dns.IsNotFound {
+		return nil, errors.New("its name does not resolve: its pod has not started")
+	}
+	return addresses, err
+}
+
+// dialWorkers starts to connect to the agent of each worker, at the address that DNS or the worker itself gives.
 func (a *agent) dialWorkers(ctx context.Context) (*workerSet, error) {
-	etcHosts, err := os.ReadFile(a.path(pod.Hosts))
+	domain, err := a.jobDomain()
 	if err != nil {
 		return nil, err
 	}
-	domain, err := jobDomain(string(etcHosts), a.hostname)
-	if err != nil {
-		return nil, err
-	}
-	return newWorkerSet(ctx, a.hosts, func(ctx context.Context, host string) (*workerConn, error) {
-		addresses, err := net.DefaultResolver.LookupHost(ctx, host+"."+domain+".")
-		if dns, ok := errors.AsType[*net.DNSError](err); ok && dns.IsNotFound {
-			return nil, errors.New("its name does not resolve: its pod has not started")
+	began := time.Now()
+	set := newWorkerSet(ctx, a.hosts, func(ctx context.Context, host, announced string) (_ *workerConn, err error) {
+		addresses := []string{announced}
+		if announced == "" {
+			addresses, err = lookUpPod(ctx, host, domain, time.Since(began))
 		}
 		for _, address := range addresses {
 			conn := &workerConn{remote: address}
@@ -46,5 +47,32 @@ func (a *agent) dialWorkers(ctx context.Context) (*workerSet, error) {
 			}
 		}
 		return nil, err
-	}), nil
+	})
+	if !a.standing {
+		_ = a.ssh.ListenForAnnouncements(set.ctx, a.address, func(name, address string) { // DNS alone will do.
+			set.announce(strings.TrimSuffix(name, "."+domain), address)
+		})
+	}
+	return set, nil
+}
+
+// announce tells the launcher this worker's address until ctx ends. DNS learns that only when the kubelet next looks at the pod,
+// and a cache may deny the name for much longer.
+func (a *agent) announce(ctx context.Context) {
+	domain, err := a.jobDomain()
+	if err != nil || a.standing {
+		return
+	}
+	job, _, _ := strings.Cut(domain, ".")
+	workers, _ := strconv.Atoi(os.Getenv(pod.WorkersVariable)) // Jobs of the first release do not say.
+	for began := time.Now(); ctx.Err() == nil; {
+		addresses, _ := lookUpPod(ctx, job+pod.LauncherSuffix, domain, time.Since(began))
+		if len(addresses) > 0 {
+			_ = a.ssh.Announce(ctx, a.hostname+"."+domain, addresses[0]) // The launcher also asks DNS.
+		}
+		select {
+		case <-time.After(retryDelay(time.Since(began), max(workers, 2))):
+		case <-ctx.Done():
+		}
+	}
 }

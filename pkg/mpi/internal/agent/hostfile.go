@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -16,8 +15,6 @@ import (
 const (
 	hostListFile = "job.json"
 	readyFile    = "ready"
-	// hostsMark starts the job's part of /etc/hosts, which a restart replaces.
-	hostsMark = "\n# The pods of this job.\n"
 )
 
 type host struct {
@@ -34,6 +31,9 @@ type hostList struct {
 	Command []string `json:"command"`
 	Groups  []byte   `json:"groups,omitempty"` // This is the image's own /etc/group.
 }
+
+// pods returns the leader and the workers. A leader that is a worker comes twice.
+func (list *hostList) pods() []host { return append([]host{list.Leader}, list.Workers...) }
 
 // connectWorkers waits until every worker has answered, and then has each write its hostfiles for a new run.
 func (a *agent) connectWorkers(set *workerSet) (*hostList, error) {
@@ -69,28 +69,18 @@ func (a *agent) connectWorkers(set *workerSet) (*hostList, error) {
 	return list, err
 }
 
-// writeHosts makes this pod ready for mpirun. The hosts also go into /etc/hosts, since one replica of the cluster's DNS
-// may go on denying a name that another has just given out, and since MPICH connects back by the short name.
+// writeHosts makes this pod ready for mpirun.
 func (a *agent) writeHosts(list *hostList) error {
-	etcHosts, err := os.ReadFile(a.path(pod.Hosts))
-	if err != nil {
+	if err := a.writeEtcHosts(list); err != nil {
 		return err
 	}
-	etcHosts, _, _ = bytes.Cut(etcHosts, []byte(hostsMark))
-	etcHosts = append(etcHosts, hostsMark...)
-	listed := map[string]bool{a.hostname: true}
-	for _, h := range append([]host{list.Leader}, list.Workers...) {
-		if !listed[h.Name] {
-			etcHosts = fmt.Appendf(etcHosts, "%s\t%s\n", h.Address, h.Name)
-		}
-		listed[h.Name] = true
-	}
 	var names []string
+	addresses := map[string]string{}
 	for _, h := range list.Workers {
-		names = append(names, h.Name)
+		names, addresses[h.Name] = append(names, h.Name), h.Address
 	}
 	saved, err := json.Marshal(list)
-	err = errors.Join(err, os.WriteFile(a.path(pod.Hosts), etcHosts, 0o644), a.ssh.SetHosts(names), os.WriteFile(a.path(hostListFile), saved, 0o600),
+	err = errors.Join(err, a.ssh.SetHosts(addresses), os.WriteFile(a.path(hostListFile), saved, 0o600),
 		os.Setenv("EXA_MPI_RESTARTS", strconv.Itoa(max(a.run.Runs-1, 0))))
 	if len(list.Groups) > 0 {
 		err = errors.Join(err, os.WriteFile(a.path(pod.Group), list.Groups, 0o644), a.addAccount())

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -44,7 +45,12 @@ func (a *agent) install() error {
 	for name, content := range files {
 		err = errors.Join(err, os.WriteFile(a.path(name), content, 0o666), os.Chmod(a.path(name), 0o666))
 	}
-	err = errors.Join(err, os.Mkdir(a.path(pod.Bin), 0o755), os.Chmod(a.path(pod.Bin), 0o755))
+	return errors.Join(err, a.addLinks())
+}
+
+// addLinks gives the agent the names by which the MPIs call it.
+func (a *agent) addLinks() error {
+	err := errors.Join(os.Mkdir(a.path(pod.Bin), 0o755), os.Chmod(a.path(pod.Bin), 0o755))
 	for _, link := range []string{a.path(pod.SSH), a.path(pod.Rank), a.path(pod.Bin, pod.SSH)} {
 		err = errors.Join(err, os.Symlink(a.path(pod.Agent), link))
 	}
@@ -78,10 +84,14 @@ func (a *agent) prepare() error {
 
 // setUp gives the running UID an account, a home and the job's key, and puts the agent's ssh on PATH.
 func (a *agent) setUp() error {
-	if err := a.ssh.SetUp(a.keyDir); err != nil {
+	addFiles := a.addAccount
+	if a.mounted {
+		addFiles = a.installMounted
+	}
+	if err := cmp.Or(a.ssh.SetUp(a.keyDir), addFiles()); err != nil {
 		return err
 	}
-	return errors.Join(a.addAccount(), a.setUpSharedMemory(), a.extendEnvironment())
+	return errors.Join(a.setUpSharedMemory(), a.extendEnvironment())
 }
 
 // addAccount adds the running UID and its groups to the pod's files. It writes in place, as they are mounted.

@@ -24,8 +24,16 @@ func read(t *testing.T, path string) string {
 	return string(content)
 }
 
-// preparedAgent returns the agent of a pod that is set up. Its program is this test's.
+// preparedAgent returns the agent of a pod that is set up.
 func preparedAgent(t *testing.T, hostname string) *agent {
+	a := newTestAgent(t, hostname)
+	require.NoError(t, a.install())
+	require.NoError(t, a.setUp())
+	return a
+}
+
+// newTestAgent returns the agent of a new pod. Its program is this test's.
+func newTestAgent(t *testing.T, hostname string) *agent {
 	t.Setenv("PATH", os.Getenv("PATH"))
 	t.Setenv(pod.DirVariable, "")
 	t.Setenv("EXA_MPI_RESTARTS", "")
@@ -37,8 +45,6 @@ func preparedAgent(t *testing.T, hostname string) *agent {
 	write(t, a.keyDir, ssh.PublicEntry, string(key.Public))
 	write(t, a.etc, pod.Passwd, "daemon:x:77777:1::/:/bin/false\n")
 	write(t, a.etc, pod.Hosts, fmt.Sprintf("127.0.0.1\tlocalhost\n127.0.0.9\t%[1]s.job.lab.svc.site.test\t%[1]s", hostname))
-	require.NoError(t, a.install())
-	require.NoError(t, a.setUp())
 	return a
 }
 

@@ -42,7 +42,7 @@ func (a *agent) runRank(argv []string) int {
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGQUIT, syscall.SIGABRT)
 	killsBefore := a.oomKills()
 	runtime.LockOSThread() // The rank is killed when the thread that started it ends.
-	rank, err := startCommand(argv, &syscall.ProcAttr{Env: rankEnvironment(variables, list), Files: []uintptr{0, 1, 2}, Sys: dieWithParent()})
+	rank, err := startCommand(argv, &syscall.ProcAttr{Env: a.rankEnvironment(variables, list), Files: []uintptr{0, 1, 2}, Sys: dieWithParent()})
 	if err != nil {
 		dir, _ := os.Getwd()
 		logger.Printf("on %s, in directory %s: %v", a.hostname, dir, err)

@@ -21,7 +21,11 @@ const (
 
 // extendEnvironment puts the agent's ssh ahead of the image's, and marks all further processes as the job's.
 func (a *agent) extendEnvironment() error {
-	return errors.Join(os.Setenv("PATH", a.path(pod.Bin)+":"+os.Getenv("PATH")), os.Setenv(pod.DirVariable, a.dir))
+	err := errors.Join(os.Setenv("PATH", a.path(pod.Bin)+":"+os.Getenv("PATH")), os.Setenv(pod.DirVariable, a.dir))
+	if err == nil && a.isMounted() {
+		err = a.searchJobDomain()
+	}
+	return err
 }
 
 // saveEnvironment saves the container's variables. They are separated by NUL, since a value may hold any other byte.
@@ -55,16 +59,20 @@ func sessionEnvironment(fromClient []string) []string {
 }
 
 // rankEnvironment adds what torch.distributed reads.
-func rankEnvironment(mpi flavour.RankVariables, list hostList) []string {
+func (a *agent) rankEnvironment(mpi flavour.RankVariables, list hostList) []string {
 	port := torchPort
 	if port == list.Port {
 		port++
+	}
+	master := list.Workers[0].Name
+	if a.isMounted() {
+		master = list.Workers[0].Address // DNS may still deny the name.
 	}
 	env := os.Environ()
 	for name, value := range map[string]string{
 		"RANK": os.Getenv(mpi.Rank), "WORLD_SIZE": os.Getenv(mpi.Size),
 		"LOCAL_RANK": os.Getenv(mpi.LocalRank), "LOCAL_WORLD_SIZE": os.Getenv(mpi.LocalSize),
-		"MASTER_ADDR": list.Workers[0].Name, "MASTER_PORT": strconv.Itoa(port),
+		"MASTER_ADDR": master, "MASTER_PORT": strconv.Itoa(port),
 	} {
 		if _, given := os.LookupEnv(name); !given && value != "" {
 			env = append(env, name+"="+value)

@@ -29,6 +29,7 @@ type jobProcess struct {
 // Going by the agent's children would miss the daemons of an MPI, and all that "kubectl exec" has started.
 func (a *agent) jobProcesses() (found []jobProcess) {
 	all, _ := procfs.AllProcs() // A container always has /proc.
+	self := a.program()
 	childrenOf := map[int][]jobProcess{}
 	for _, proc := range all {
 		stat, err := proc.Stat()
@@ -42,7 +43,7 @@ func (a *agent) jobProcesses() (found []jobProcess) {
 		_, isRank := flavour.OfRank(func(name string) string { return lookUp(env, name) })
 		// A launcher may be a script, whose name then follows its interpreter's.
 		launches := slices.ContainsFunc(argv[:min(2, len(argv))], shell.IsLauncher)
-		p := jobProcess{proc.PID, stat.PPID, isRank && program != a.path(pod.Agent), launches, shell.IsPrefix(program)}
+		p := jobProcess{proc.PID, stat.PPID, isRank && program != self, launches, shell.IsPrefix(program)}
 		if lookUp(env, pod.DirVariable) == a.dir {
 			found = append(found, p)
 		} else {

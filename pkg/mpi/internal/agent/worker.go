@@ -35,7 +35,7 @@ func (a *agent) runWorker(ctx context.Context) (err error) {
 	if len(a.hosts) > 0 && a.hosts[0] == a.hostname {
 		leading.Go(func() { stop(a.leadStandingWorkers(ctx)) })
 	}
-	err = a.serveRuns(ctx, server.Control)
+	err = a.serveRuns(ctx, server.Control, a.announce)
 	stop(err)
 	return err
 }
@@ -64,9 +64,13 @@ func (a *agent) leader() string {
 }
 
 // serveRuns serves one leader after another, for as long as the job restarts and this pod stays.
-func (a *agent) serveRuns(ctx context.Context, offers controlOffers) error {
+// announce runs while it waits for one.
+func (a *agent) serveRuns(ctx context.Context, offers controlOffers, announce func(context.Context)) error {
 	for {
+		waiting, stop := context.WithCancel(ctx)
+		go announce(waiting)
 		control, err := a.awaitLeader(ctx, offers)
+		stop()
 		if err == nil {
 			err = a.handleMessages(ctx, control)
 		}

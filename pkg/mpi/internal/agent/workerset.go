@@ -21,11 +21,13 @@ type workerConn struct {
 	local, remote string
 }
 
-type dialFunc func(ctx context.Context, host string) (*workerConn, error)
+// dialFunc connects to a worker, at the address that it has announced unless that is "".
+type dialFunc func(ctx context.Context, host, announced string) (*workerConn, error)
 
 type worker struct {
-	host    string
-	answers chan message
+	host      string
+	answers   chan message
+	announced chan string
 
 	mu      sync.Mutex
 	conn    *workerConn
@@ -38,6 +40,7 @@ type workerSet struct {
 	ctx       context.Context // This ends, with the cause, when a worker is lost or the leader has to stop.
 	fail      context.CancelCauseFunc
 	workers   []*worker
+	byHost    map[string]*worker
 	connected chan struct{}
 	firstExit chan programExit // This holds the first rank to fail, since the others tend to fail because of it.
 	// laterExit holds the first that only seems to have lost a peer, whose own report may still be on its way.
@@ -48,11 +51,12 @@ type workerSet struct {
 func newWorkerSet(ctx context.Context, hosts []string, dial dialFunc) *workerSet {
 	set := &workerSet{connected: make(chan struct{}, len(hosts)), firstExit: make(chan programExit, 1), laterExit: make(chan programExit, 1)}
 	set.ctx, set.fail = context.WithCancelCause(ctx)
+	set.byHost = map[string]*worker{}
 	for _, host := range hosts {
-		w := &worker{host: host, answers: make(chan message, 8), problem: errors.New("no answer yet")}
-		set.workers = append(set.workers, w)
+		w := &worker{host: host, answers: make(chan message, 8), announced: make(chan string, 1), problem: errors.New("no answer yet")}
+		set.workers, set.byHost[host] = append(set.workers, w), w
 		go func() {
-			if w.connect(set.ctx, dial) {
+			if w.connect(set.ctx, dial, len(hosts)) {
 				set.connected <- struct{}{}
 				set.listen(w)
 			}
@@ -61,10 +65,21 @@ func newWorkerSet(ctx context.Context, hosts []string, dial dialFunc) *workerSet
 	return set
 }
 
-// connect retries quickly while the pods are likely to be starting, and then slows down to spare the cluster's DNS.
-func (w *worker) connect(ctx context.Context, dial dialFunc) bool {
+// announce has a worker that is not connected yet dialled at once, at this address.
+func (set *workerSet) announce(host, address string) {
+	if w := set.byHost[host]; w != nil {
+		select {
+		case w.announced <- address:
+		default:
+		}
+	}
+}
+
+// connect keeps trying until the worker, one of so many, has answered.
+func (w *worker) connect(ctx context.Context, dial dialFunc, workers int) bool {
+	announced := ""
 	for start := time.Now(); ctx.Err() == nil; {
-		conn, err := dial(ctx, w.host)
+		conn, err := dial(ctx, w.host, announced)
 		w.mu.Lock()
 		if w.problem = err; err == nil && ctx.Err() == nil {
 			w.conn, w.control = conn, newControlConn(conn)
@@ -75,8 +90,13 @@ func (w *worker) connect(ctx context.Context, dial dialFunc) bool {
 		if err == nil {
 			break
 		}
+		announcements := w.announced
+		if announced != "" {
+			announced, announcements = "", nil // DNS gets the next turn, in case that address is out of reach.
+		}
 		select {
-		case <-time.After(min(25*time.Millisecond+time.Since(start)/20, 3*time.Second)):
+		case announced = <-announcements:
+		case <-time.After(retryDelay(time.Since(start), workers)):
 		case <-ctx.Done():
 		}
 	}

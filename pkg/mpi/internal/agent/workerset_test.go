@@ -40,7 +40,7 @@ func startWorker(t *testing.T, name string) *testWorker {
 
 // startWorkerSet dials w0 and w1. Those that are among workers answer, from the given time on.
 func startWorkerSet(t *testing.T, from time.Time, workers ...*testWorker) *workerSet {
-	return newWorkerSet(t.Context(), []string{"w0", "w1"}, func(_ context.Context, host string) (*workerConn, error) {
+	return newWorkerSet(t.Context(), []string{"w0", "w1"}, func(_ context.Context, host, _ string) (*workerConn, error) {
 		for _, w := range workers {
 			if w.hostname == host && !time.Now().Before(from) {
 				return &workerConn{w.leader, "127.0.0.9", "127.0.1." + host[1:]}, nil
@@ -80,6 +80,7 @@ func TestWorkersLearnOfEachOtherAndEndWithTheLauncher(t *testing.T) {
 		assert.Equal(t, "w0 slots=4\nw1 slots=4\n", read(t, w1.path(pod.Hostfile)))
 		assert.Equal(t, "w0:4\nw1:4\n", read(t, w1.path(pod.MPICHHostfile)))
 		assert.Contains(t, read(t, w1.path(pod.Hosts)), "\tw1"+hostsMark+"127.0.0.9\tlauncher\n127.0.1.0\tw0\n")
+		assert.Contains(t, read(t, w1.path(pod.Hosts)), "\n127.0.1.1\tw1.job w1.job.lab w1.job.lab.svc w1.job.lab.svc.site w1.job.lab.svc.site.test\n")
 
 		time.Sleep(10 * maxSilence) // A quiet job is not a lost one.
 		require.NoError(t, set.supervise(endedMpirun(0)))
@@ -144,7 +145,7 @@ func TestAWorkerEndsWhenTheLaunchersNodeFallsSilent(t *testing.T) {
 
 func TestAWorkerWhoseLauncherNeverComesGivesUp(t *testing.T) {
 	a := &agent{hostname: "w0", startTimeout: time.Millisecond}
-	assert.EqualError(t, a.serveRuns(t.Context(), nil), "worker w0 gave up after 1ms waiting for the launcher")
+	assert.EqualError(t, a.serveRuns(t.Context(), nil, func(context.Context) {}), "worker w0 gave up after 1ms waiting for the launcher")
 }
 
 func TestAScriptGoesOnAfterARankHasFailedAndIsToldOfMemory(t *testing.T) {
@@ -166,24 +167,44 @@ func TestANewLauncherLearnsTheRunsAndTheTimeFromTheWorkers(t *testing.T) {
 		worker := preparedAgent(t, "w0")
 		worker.restarts = 2
 		offers, result := make(chan func() (io.ReadWriteCloser, error)), make(chan error)
-		go func() { result <- worker.serveRuns(t.Context(), offers) }()
+		go func() { result <- worker.serveRuns(t.Context(), offers, func(context.Context) {}) }()
 		for run := range 3 {
 			ours, theirs := net.Pipe()
 			offers <- func() (io.ReadWriteCloser, error) { return theirs, nil }
 			launcher := preparedAgent(t, "launcher")
 			launcher.restarts = 2
-			_, err := launcher.connectWorkers(newWorkerSet(t.Context(), []string{"w0"}, func(context.Context, string) (*workerConn, error) {
+			_, err := launcher.connectWorkers(newWorkerSet(t.Context(), []string{"w0"}, func(context.Context, string, string) (*workerConn, error) {
 				return &workerConn{ours, fmt.Sprint("127.0.0.", run), "127.0.1.0"}, nil
 			}))
 			require.NoError(t, err)
 			assert.Equal(t, run+1, launcher.run.Runs)
 			assert.Equal(t, time.Duration(run)*time.Hour, launcher.run.Elapsed)
-			assert.Equal(t, 1, strings.Count(read(t, worker.path(pod.Hosts)), "launcher"), "only its new address is listed")
+			assert.Equal(t, 1, strings.Count(read(t, worker.path(pod.Hosts)), "\tlauncher\n"), "only its new address is listed")
 			time.Sleep(time.Hour)
 			ours.Close()
 		}
 		err := <-result
 		assert.EqualError(t, err, "the launcher died or was cut off: its connection closed")
 		assert.NotErrorAs(t, err, new(restartError))
+	})
+}
+
+func TestAnAnnouncedAddressIsDialledAtOnceAndNeverKeepsDNSFromItsTurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dialled := make(chan string)
+		set := newWorkerSet(t.Context(), []string{"w0"}, func(_ context.Context, _, announced string) (*workerConn, error) {
+			dialled <- announced
+			return nil, errors.New("no answer")
+		})
+		defer set.shutDown(nil)
+		require.Empty(t, <-dialled)
+		began := time.Now()
+		set.announce("stranger", "127.0.1.9")
+		set.announce("w0", "127.0.1.0")
+		assert.Equal(t, "127.0.1.0", <-dialled)
+		assert.Zero(t, time.Since(began))
+		set.announce("w0", "127.0.1.0")
+		assert.Empty(t, <-dialled)
+		assert.Equal(t, "127.0.1.0", <-dialled)
 	})
 }

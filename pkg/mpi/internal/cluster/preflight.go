@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -24,6 +25,7 @@ type admission struct {
 	needsUID     bool   // A pod would be left without a UID.
 	defaultQueue string // Kueue would put each Job in this queue.
 	gatesPods    bool   // Kueue would hold the pods back.
+	assigned     corev1.PodSecurityContext
 }
 
 // preflight asks the cluster, without changing it, for everything that would keep a job's objects from starting.
@@ -48,6 +50,7 @@ func (c *Client) preflight(ctx context.Context, name string, all []objects.Objec
 				mu.Lock()
 				defer mu.Unlock()
 				found.needsUID, found.gatesPods = found.needsUID || !hasUID(admitted), objects.IsQueued(admitted)
+				found.addAssigned(job.Spec.Template.Spec.SecurityContext, admitted)
 				return c.checkQueue(ctx, job, admitted)
 			})
 		}
@@ -121,6 +124,24 @@ func (c *Client) tryPod(ctx context.Context, job *batchv1.Job) (*corev1.Pod, err
 		return nil, fmt.Errorf("a %s pod would be refused: %w", job.Labels[objects.RoleLabel], err)
 	}
 	return admitted, nil
+}
+
+// addAssigned notes the IDs that an admitted pod has and did not ask for. OpenShift puts the UID on each container.
+func (a *admission) addAssigned(asked *corev1.PodSecurityContext, admitted *corev1.Pod) {
+	id := ptr.Deref(admitted.Spec.SecurityContext, corev1.PodSecurityContext{})
+	main := ptr.Deref(admitted.Spec.Containers[0].SecurityContext, corev1.SecurityContext{})
+	if asked.RunAsUser == nil {
+		a.assigned.RunAsUser = cmp.Or(main.RunAsUser, id.RunAsUser)
+	}
+	if asked.RunAsGroup == nil {
+		a.assigned.RunAsGroup = cmp.Or(main.RunAsGroup, id.RunAsGroup)
+	}
+	if asked.FSGroup == nil {
+		a.assigned.FSGroup = id.FSGroup
+	}
+	if len(asked.SupplementalGroups) == 0 {
+		a.assigned.SupplementalGroups = id.SupplementalGroups
+	}
 }
 
 // hasUID reports whether an admitted pod has or gets a UID. OpenShift counts even if the trial pod got none: an administrator's

@@ -25,3 +25,15 @@ func TestNoUIDIsChosenWhereOpenShiftOrAPolicyHasASay(t *testing.T) {
 	assert.True(t, admitted(func(p *corev1.Pod) { p.Spec.Containers[0].SecurityContext.RunAsUser = new(int64(1000650000)) }))
 	assert.True(t, admitted(func(p *corev1.Pod) { p.Spec.SecurityContext.RunAsUser = new(int64(1000)) }))
 }
+
+func TestOnlyWhatAPodDidNotAskForCountsAsAssigned(t *testing.T) {
+	asked := &corev1.PodSecurityContext{RunAsGroup: new(int64(5)), SupplementalGroups: []int64{7}}
+	admitted := &corev1.Pod{Spec: corev1.PodSpec{
+		SecurityContext: asked.DeepCopy(),
+		Containers:      []corev1.Container{{SecurityContext: &corev1.SecurityContext{RunAsUser: new(int64(1000650000))}}},
+	}}
+	admitted.Spec.SecurityContext.FSGroup = new(int64(1000650001))
+	var found admission
+	found.addAssigned(asked, admitted)
+	assert.Equal(t, corev1.PodSecurityContext{RunAsUser: new(int64(1000650000)), FSGroup: new(int64(1000650001))}, found.assigned)
+}

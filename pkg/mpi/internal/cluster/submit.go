@@ -31,6 +31,7 @@ func (c *Client) Submit(ctx context.Context, s spec.Spec) error {
 		c.Say("the job goes to namespace %s, not to the MPIJob's own, %s", c.Namespace, s.Namespace)
 	}
 	s.TTL = cmp.Or(s.TTL, defaultTTL)
+	s.Assigned.RunAsUser = new(int64(fallbackUID)) // Any UID will do for the trial, which finds the real one.
 	all, err := objects.Build(&s)
 	if err != nil {
 		return err
@@ -39,6 +40,7 @@ func (c *Client) Submit(ctx context.Context, s spec.Spec) error {
 	if err != nil {
 		return err
 	}
+	s.Assigned = found.assigned
 	if found.needsUID {
 		s.DefaultUser = new(int64(fallbackUID))
 		c.Say("this cluster assigns no UID, so the job runs as %d; choose another with --run-as-user", fallbackUID)

@@ -54,8 +54,9 @@ func Run(ctx context.Context, c *cluster.Client, name string, command []string, 
 	}
 	argv := command
 	// The agent puts its ssh on PATH. That of the first release has no such step, and its images have their own ssh.
-	if slices.ContainsFunc(worker.Spec.InitContainers, func(c corev1.Container) bool { return slices.Contains(c.Command, objects.AgentInImage) }) {
-		argv = append([]string{objects.AgentInPod, "agent", "exec", "--"}, command...)
+	copiesAgent := slices.ContainsFunc(worker.Spec.InitContainers, func(c corev1.Container) bool { return slices.Contains(c.Command, objects.AgentInImage) })
+	if copiesAgent || objects.MountsAgent(&worker.Spec) {
+		argv = append([]string{worker.Spec.Containers[0].Command[0], "agent", "exec", "--"}, command...)
 	}
 	err = stream(ctx, c, worker, argv, options)
 	if exit, ok := errors.AsType[exec.CodeExitError](err); ok {

@@ -2,9 +2,11 @@
 package flavour
 
 import (
+	"fmt"
 	"os"
 	"path"
 	"path/filepath"
+	"strings"
 
 	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/pod"
 )
@@ -14,12 +16,13 @@ type Flavour struct {
 	Name       string            // This is the name in an MPIJob's mpiImplementation.
 	Env        map[string]string // These variables are in the pod's spec, so that they also reach "kubectl exec".
 	SlotsEnv   string            // This variable, if there is one, gets the ranks for each worker.
-	WrapEnv    []string          // These variables name a program that the user's own mpirun starts each rank with.
+	WrapEnv    map[string]string // These variables make the user's own mpirun start each rank under the agent.
 	OwnEnv     []string          // Variables that start with one of these describe a single process of the MPI.
 	Hostfile   string            // This file under [pod.Dir] lists the workers.
 	HostFormat string            // This format makes a line of the hostfile from a host's name and slots.
 	Args       []string          // The agent gives these to an mpirun that lies beside the program called Marker.
 	Marker     string
+	CallBack   string // This format tells a daemon on a worker which host started it.
 	Rank       RankVariables
 	NoCMAFiles map[string]string // These files go into the home directory if seccomp forbids process_vm_readv.
 }
@@ -35,6 +38,7 @@ const HydraEnv = "HYDRA_ENV"
 
 var (
 	agentSSH  = path.Join(pod.Dir, pod.SSH)
+	agentRank = path.Join(pod.Dir, pod.Rank)
 	hydraRank = RankVariables{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"}
 )
 
@@ -51,7 +55,7 @@ var All = []Flavour{{
 		"PRTE_MCA_plm_ssh_agent":                agentSSH,
 		"PRTE_MCA_hwloc_default_binding_policy": "none",
 	},
-	WrapEnv:  []string{"OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"},
+	WrapEnv:  map[string]string{"OMPI_MCA_orte_fork_agent": agentRank, "PRTE_MCA_odls_base_exec_agent": agentRank},
 	OwnEnv:   []string{"OMPI_", "ORTE_", "PRTE_", "PMIX_"},
 	Hostfile: pod.Hostfile, HostFormat: "%s slots=%d\n",
 	Rank: RankVariables{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"},
@@ -67,6 +71,7 @@ var All = []Flavour{{
 		"MPIR_CVAR_CH4_CMA_ENABLE": "0",    // MPICH would abort where seccomp or Yama forbids process_vm_readv.
 	},
 	OwnEnv:   []string{"PMI_", "HYDI_"},
+	CallBack: " --control-port %s:",
 	Hostfile: pod.MPICHHostfile, HostFormat: "%s:%d\n",
 	Rank: hydraRank,
 }, {
@@ -79,6 +84,8 @@ var All = []Flavour{{
 	},
 	SlotsEnv: "I_MPI_PERHOST",                                     // Intel MPI would fill a worker by its node's cores.
 	Args:     []string{"-genvnone"}, Marker: "hydra_bstrap_proxy", // It has no variable that does what HYDRA_ENV does.
+	CallBack: " --upstream-host %s ",
+	WrapEnv:  map[string]string{"I_MPI_GTOOL": agentRank + ":all"},
 	Hostfile: pod.MPICHHostfile, HostFormat: "%s:%d\n",
 	Rank: hydraRank,
 }}
@@ -92,6 +99,17 @@ func MpirunArgs(mpirun string) []string {
 		}
 	}
 	return nil
+}
+
+// CallBackTo replaces the host that a daemon's command line has it connect back to.
+func CallBackTo(line, name, address string) string {
+	for _, mpi := range All {
+		// MPICH would take an IPv6 address's first colon for the start of the port.
+		if mpi.CallBack != "" && !strings.Contains(address, ":") {
+			line = strings.Replace(line, fmt.Sprintf(mpi.CallBack, name), fmt.Sprintf(mpi.CallBack, address), 1)
+		}
+	}
+	return line
 }
 
 // OfRank returns the variables of the MPI that has started a process, and false if the process is no rank.

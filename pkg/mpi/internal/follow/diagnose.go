@@ -80,7 +80,7 @@ func errorOf(cause string) error {
 
 // hasSidecar reports whether a launcher runs its image's entry point, with the agent beside it.
 func hasSidecar(p *corev1.Pod) bool {
-	return len(p.Status.InitContainerStatuses) > 0 && p.Spec.InitContainers[0].RestartPolicy != nil
+	return len(p.Status.InitContainerStatuses) > 0 && p.Spec.InitContainers[0].Name == pod.InstallStep && p.Spec.InitContainers[0].RestartPolicy != nil
 }
 
 // causeAmong says why the job failed, if it did. One failure brings down every pod, so the evidence that is nearest

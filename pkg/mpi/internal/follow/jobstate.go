@@ -156,7 +156,10 @@ func (j *jobState) outputPods() []*corev1.Pod {
 // leaderArg returns the value of one of the leading agent's flags, or "".
 func (j *jobState) leaderArg(flag string) string {
 	template := j.jobs[0].Spec.Template.Spec
-	for _, c := range slices.Concat(template.InitContainers[:min(1, len(template.InitContainers))], template.Containers[:1]) {
+	for _, c := range slices.Concat(template.InitContainers, template.Containers) {
+		if c.Name != pod.InstallStep && c.Name != pod.MainContainer {
+			continue
+		}
 		for _, arg := range c.Args {
 			if value, ok := strings.CutPrefix(arg, flag+"="); ok {
 				return value

@@ -18,22 +18,20 @@ var noGPU = corev1.EnvVar{Name: pod.GPUVariable, Value: pod.NoGPU}
 // defaultEnv returns the variables that a main container has unless its template or --env overrides them.
 func (s builder) defaultEnv(role string) map[string]string {
 	env := map[string]string{
-		"HOME":             path.Join(pod.Dir, pod.Home),
-		pod.DirVariable:    pod.Dir,
-		"EXA_MPI_HOSTFILE": path.Join(pod.Dir, pod.Hostfile),
-		"EXA_MPI_WORKERS":  strconv.Itoa(s.Workers),
-		"EXA_MPI_SLOTS":    strconv.Itoa(s.Slots),
-		"EXA_MPI_RANKS":    strconv.Itoa(s.Ranks),
+		"HOME":              path.Join(pod.Dir, pod.Home),
+		pod.DirVariable:     pod.Dir,
+		"EXA_MPI_HOSTFILE":  path.Join(pod.Dir, pod.Hostfile),
+		pod.WorkersVariable: strconv.Itoa(s.Workers),
+		"EXA_MPI_SLOTS":     strconv.Itoa(s.Slots),
+		"EXA_MPI_RANKS":     strconv.Itoa(s.Ranks),
 	}
 	for _, mpi := range flavour.All {
 		maps.Copy(env, mpi.Env)
 		if mpi.SlotsEnv != "" {
 			env[mpi.SlotsEnv] = strconv.Itoa(s.Slots)
 		}
-		for _, name := range mpi.WrapEnv {
-			if s.Once || s.Standing() {
-				env[name] = path.Join(pod.Dir, pod.Rank)
-			}
+		if s.Once || s.Standing() {
+			maps.Copy(env, mpi.WrapEnv)
 		}
 	}
 	if s.MPIJob != nil {

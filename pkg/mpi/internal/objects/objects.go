@@ -48,6 +48,9 @@ func Build(job *spec.Spec) (objects []Object, err error) {
 		return nil, fmt.Errorf("with --nodes or --restarts each worker has its own Job, and these %d pass the limit of %d MiB together: "+
 			"move variables to a ConfigMap", s.Workers, maxPodBytes>>20)
 	}
+	if err := s.checkUIDIsKnown(); err != nil {
+		return nil, err
+	}
 	if s.SSHSecret == "" {
 		key, err := ssh.Generate()
 		if err != nil {

@@ -65,7 +65,7 @@ func TestAJobIsMadeOfPlainObjects(t *testing.T) {
 func TestEveryPodIsRestrictedAndHasNoToken(t *testing.T) {
 	checks, err := policy.NewEvaluator(policy.DefaultChecks(), nil)
 	require.NoError(t, err)
-	for _, line := range []string{"j --image i", "j --image i -- x", everySetting, mpiJob} {
+	for _, line := range []string{"j --image i", "j --image i -- x", everySetting, mpiJob, "j --image i --agent-volume --run-as-user 5 -- x"} {
 		_, jobs := rendered(t, specOf(t, line))
 		for _, job := range jobs {
 			pod := job.Spec.Template

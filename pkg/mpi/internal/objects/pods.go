@@ -40,10 +40,10 @@ func (s builder) workerPod(hasFirst bool) corev1.PodTemplateSpec {
 	template := s.pod(WorkerRole, s.WorkerTemplate, resources(s.WorkerTemplate.Main().Resources, s.WorkerResources))
 	maps.Copy(template.Annotations, s.WorkerAnnotations)
 	main := &template.Spec.Containers[0]
-	main.Command, main.Args = []string{AgentInPod, "agent", WorkerRole}, s.agentArgs()
+	main.Command, main.Args = s.agentCommand(WorkerRole), s.agentArgs()
 	if s.Standing() {
 		main.Args = append(main.Args, "--standing")
-		main.StartupProbe = s.readyProbe(AgentInPod)
+		main.StartupProbe = s.readyProbe(main.Command[0])
 		if hasFirst {
 			main.Args = append(main.Args, s.leaderArgs()...)
 		}
@@ -89,7 +89,7 @@ func (s builder) launcherPod() corev1.PodTemplateSpec {
 	args = append(args, "--")
 	add(s.Script != nil, pod.ScriptDir+"/"+scriptKey)
 	main := &template.Spec.Containers[0]
-	main.Command, main.Args = []string{AgentInPod, "agent", LauncherRole}, literals(append(args, s.Command...)...)
+	main.Command, main.Args = s.agentCommand(LauncherRole), literals(append(args, s.Command...)...)
 	if s.MPIJob != nil {
 		main.Args = append(main.Args, s.MPIJob.Command...)
 	}
@@ -98,7 +98,9 @@ func (s builder) launcherPod() corev1.PodTemplateSpec {
 
 // sharesGroups reports whether the launcher gives the image's /etc/group to the workers. One that only runs mpirun
 // can do without a name for its own groups, so it leaves that file uncovered.
-func (s builder) sharesGroups() bool { return !s.Once && !s.Standing() && !s.ImageAccounts }
+func (s builder) sharesGroups() bool {
+	return !s.Once && !s.Standing() && !s.ImageAccounts && !s.AgentVolume
+}
 
 // leadFromSidecar leaves the launcher's container as it is, and turns the init step into an agent that runs beside it.
 func (s builder) leadFromSidecar(p *corev1.PodSpec) {
@@ -112,6 +114,14 @@ func (s builder) leadFromSidecar(p *corev1.PodSpec) {
 	if main.Lifecycle = cmp.Or(main.Lifecycle, new(corev1.Lifecycle)); main.Lifecycle.PreStop == nil {
 		main.Lifecycle.PreStop = &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{AgentInPod, "agent", "prestop", "--grace=" + s.Grace.String()}}}
 	}
+}
+
+// agentCommand returns the command of a role's main container.
+func (s builder) agentCommand(role string) []string {
+	if s.mountsAgent(role) {
+		return []string{AgentInVolume, "agent", role, "--mounted"}
+	}
+	return []string{AgentInPod, "agent", role}
 }
 
 // agentArgs returns the arguments that both roles take.
@@ -161,8 +171,13 @@ func (s builder) pod(role string, from *spec.Template, size corev1.ResourceRequi
 	main.TerminationMessagePath = "" // The agent writes to the default path.
 	main.Env = s.env(role, *main)
 	s.addVolumes(role, p)
-	p.InitContainers = append(s.initSteps(*main), p.InitContainers...)
+	if !s.mountsAgent(role) {
+		p.InitContainers = append(s.initSteps(*main), p.InitContainers...)
+	}
 	s.applyPodSettings(p)
+	if s.mountsAgent(role) {
+		s.mountAgent(&template)
+	}
 	return template
 }
 

@@ -45,18 +45,28 @@ func (s builder) addVolumes(role string, p *corev1.PodSpec) {
 			LocalObjectReference: corev1.LocalObjectReference{Name: s.scriptName()}, DefaultMode: new(int32(0o555)),
 		}})
 	}
+	if s.MPIJob != nil {
+		add(mpiJobMount, corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}})
+	}
+	for _, file := range s.coveredFiles(role) {
+		main.VolumeMounts = append(main.VolumeMounts, corev1.VolumeMount{Name: sharedMount.Name, SubPath: file, MountPath: "/etc/" + file, ReadOnly: true})
+	}
+	addMounts(p, s.Mounts)
+}
+
+// coveredFiles returns the files of /etc over which a role's pods mount those that the init step has made.
+func (s builder) coveredFiles(role string) []string {
+	if s.mountsAgent(role) {
+		return nil
+	}
 	covered := []string{pod.Passwd, pod.Hosts}
 	if role == WorkerRole || !s.sharesGroups() {
 		covered = append(covered, pod.Group)
 	}
 	if s.MPIJob != nil {
-		add(mpiJobMount, corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}})
 		covered = append(covered, pod.Resolver)
 	}
-	for _, file := range covered {
-		main.VolumeMounts = append(main.VolumeMounts, corev1.VolumeMount{Name: sharedMount.Name, SubPath: file, MountPath: "/etc/" + file, ReadOnly: true})
-	}
-	addMounts(p, s.Mounts)
+	return covered
 }
 
 // addMounts gives a claim that is mounted twice one volume, since the kubelet would wait for ever for a second one.

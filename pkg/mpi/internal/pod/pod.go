@@ -3,7 +3,8 @@ package pod
 
 // Dir is an emptyDir that every container of a pod shares.
 //
-//	/exa-mpi/exa-mpi                 the agent
+//	/exa-mpi/exa-mpi                 the agent, or with --agent-volume a link to it
+//	/exa-mpi/image                   with --agent-volume, the agent's image
 //	/exa-mpi/{ssh,bin/ssh,rank}      links to it, which the MPIs call
 //	/exa-mpi/{passwd,group,hosts}    mounted over the files of those names in /etc, as resolv.conf is for an MPIJob
 //	/exa-mpi/hostfile{,.mpich}       the workers, once all of them have answered
@@ -13,6 +14,7 @@ const Dir = "/exa-mpi"
 // These are the names of the files under [Dir].
 const (
 	Agent         = "exa-mpi"
+	Image         = "image"
 	SSH           = "ssh"
 	Rank          = "rank"
 	Bin           = "bin"
@@ -38,6 +40,8 @@ const (
 const (
 	// DirVariable holds [Dir] in a job's containers. The agent knows the job's processes by it.
 	DirVariable = "EXA_MPI_DIR"
+	// WorkersVariable holds the number of workers.
+	WorkersVariable = "EXA_MPI_WORKERS"
 	// ExitFailure is the exit code of a job that failed for a reason other than its program's own exit.
 	ExitFailure = 125
 	// ProgramExited starts the launcher's termination message when its exit code is the program's.
@@ -51,6 +55,9 @@ const (
 	GPUVariable = "NVIDIA_VISIBLE_DEVICES"
 	NoGPU       = "void"
 )
+
+// LauncherSuffix follows the job's name in the launcher's host name.
+const LauncherSuffix = "-launcher"
 
 // These are the names of the job's own containers. Those of its own volumes start with NamePrefix.
 const (

@@ -40,7 +40,7 @@ const everyFlag = `train --image solver:1 --workers 2 --nodes a,b.site.test --sl
 	--agent-image agent:2 --pull-secret one,two --pull-policy Always --ssh-secret key --ssh-port 2022
 	--deadline 2h --start-timeout 1m --ttl 1h
 	--output /data/log --image-accounts --pod-template pod.yaml --launcher-pod-template pod.yaml --queue team --restarts 2 --grace 1m
-	--once=false -- ./solver 1.0 null`
+	--agent-volume=false --once=false -- ./solver 1.0 null`
 
 func TestAJobFileSaysAllThatFlagsCanHoweverItIsSaved(t *testing.T) {
 	t.Chdir("testdata")
@@ -129,6 +129,7 @@ func TestBadFlagsAreRefusedByName(t *testing.T) {
 		"--configmap a:/etc":                                      "clashes with /etc/passwd",
 		"--memory 512m":                                           "at least 1M",
 		"--memory 8GB":                                            "such as 512Mi",
+		"--agent-volume --image-accounts":                         "give only one of the two",
 		"--cpu 0":                                                 "number of CPUs",
 		"--memory 1Gi --shm-size 2Gi":                             "counts against --memory",
 		"--resource gpu=1":                                        "like nvidia.com/gpu",

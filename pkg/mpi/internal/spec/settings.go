@@ -87,6 +87,7 @@ func (s *Spec) settings() []setting {
 		{"launcher-pod-template", "launcherPodTemplate", localFile, "", "start the launcher from this `FILE` instead", one(&s.LauncherTemplate, readTemplate)},
 
 		{"agent-image", "agentImage", single, "", "`IMAGE` that holds exa-mpi", one(&s.AgentImage, parseImage)},
+		{"agent-volume", "agentVolume", onOff, "", "mount --agent-image as an image volume, and start with no init container", one(&s.AgentVolume, parseSwitch)},
 		{"pull-secret", "pullSecrets", commas, "", "pull images with the Secrets `A,B`", many(&s.PullSecrets, parseObjectName)},
 		{"pull-policy", "pullPolicy", single, "", "`POLICY` for pulling --image: Always, IfNotPresent or Never",
 			one(&s.PullPolicy, oneOf(corev1.PullAlways, corev1.PullIfNotPresent, corev1.PullNever))},

@@ -11,6 +11,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/pod"
 )
 
 // KeyPrefix starts the keys of the labels and annotations that exa-mpi sets, which a job may not set itself.
@@ -29,6 +31,7 @@ type Spec struct {
 	WorkerTemplate, LauncherTemplate *Template
 
 	Image, AgentImage string
+	AgentVolume       bool
 	PullPolicy        corev1.PullPolicy
 	PullSecrets       []string
 	ServiceAccount    string
@@ -50,6 +53,8 @@ type Spec struct {
 	SupplementalGroups             []int64
 	ImageAccounts                  bool
 	DefaultUser                    *int64 // This is the UID of a pod that nothing else gives one.
+	// Assigned holds the IDs that the cluster gives to a pod that asks for none.
+	Assigned corev1.PodSecurityContext
 
 	SSHSecret string
 	SSHPort   int
@@ -91,7 +96,7 @@ type Mount struct {
 func (s *Spec) Standing() bool { return len(s.Command) == 0 && s.Script == nil && s.MPIJob == nil }
 
 // LauncherName returns the name of the launcher's Job, which is also its host name.
-func (s *Spec) LauncherName() string { return s.Name + "-launcher" }
+func (s *Spec) LauncherName() string { return s.Name + pod.LauncherSuffix }
 
 // WorkerName returns the host name that an Indexed Job gives worker i, which is also the name of the Job for node i.
 func (s *Spec) WorkerName(i int) string { return fmt.Sprintf("%s-worker-%d", s.Name, i) }

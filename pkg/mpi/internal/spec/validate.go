@@ -40,6 +40,7 @@ func (v *validator) validate() {
 	v.refuse(!v.given["name"], "the job needs a name")
 	v.templates()
 	v.refuse(!v.given["agentImage"] && v.AgentImage == "", "--agent-image is required, since this build of exa-mpi has no default")
+	v.refuse(v.AgentVolume && v.ImageAccounts, "--image-accounts needs init containers, which --agent-volume does without: give only one of the two")
 	v.counts()
 	v.command()
 	v.unusedFields()

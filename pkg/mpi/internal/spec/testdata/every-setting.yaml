@@ -51,3 +51,4 @@ launcherPodTemplate: pod.yaml
 queue: team
 restarts: 2
 grace: 1m
+agentVolume: false
