@@ -98,7 +98,7 @@ e2e-build: build e2e-tools ## Only build bin/e2e.test, and install what it needs
 
 bench-mpi: e2e-build ## Measure how soon a job starts, beside mpi-operator, on that Kubernetes
 	test/e2e/schedulers.sh mpi-operator
-	bin/e2e.test -test.run '^$$' -test.bench MPIStart -test.benchtime 5x
+	bin/e2e.test -test.run '^$$' -test.bench MPIStart -test.benchtime 15x
 
 conformance: conformance-build ## Run Kubernetes' storage suite on that cluster, or on KUBECONFIG's; takes the same, SKIP and CLASS
 	bin/conformance/run -run '$(value RUN)' -skip '$(value SKIP)' -class '$(CLASS)'

@@ -5,6 +5,8 @@ package e2e
 import (
 	"context"
 	"fmt"
+	"maps"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -67,13 +69,14 @@ func operatorImage(b *testing.B) string {
 }
 
 // BenchmarkMPIStart reports the median time from starting the client until the first rank has made a directory on the volume.
-// Each round starts a job with exa-mpi, and one with mpi-operator under each of its policies, of which the faster counts.
+// Each round starts a job with exa-mpi in each of its ways, and one with mpi-operator under each of its policies, of which the faster counts.
 func BenchmarkMPIStart(b *testing.B) {
 	u := newMPIUser(b)
 	require.NoError(b, kube.StartMPIOperator(b.Context()))
 	image, jobs := operatorImage(b), 0
 	measure := func(b *testing.B, submit, remove func(name string)) float64 {
 		jobs++
+		time.Sleep(rand.N(time.Second)) // A kubelet looks at its pods once a second, and the last job's end has fallen in step with that.
 		name, began := fmt.Sprint("job-", jobs), time.Now()
 		submit(name)
 		var made os.FileInfo
@@ -99,17 +102,24 @@ func BenchmarkMPIStart(b *testing.B) {
 						oc(b, "create", "--validate=false", "-n", u.namespace, "-f", localFile(b, "job.yaml", fmt.Sprintf(operatorJob, name, image, workers, policy)))
 					}, func(name string) { oc(b, "delete", "-n", u.namespace, "mpijob", name) }))
 				}
-				times["exa-mpi"] = append(times["exa-mpi"], measure(b, func(name string) {
-					u.succeeds(fmt.Sprintf("run %[1]s --detach --workers %[2]d --volume data:/data --run-as-user 1000 --fs-group 1000 --image %[3]s -- mkdir -p /data/%[1]s", name, workers, image))
-				}, func(name string) { u.succeeds("delete " + name) }))
+				for _, flag := range []string{"--agent-volume=false", "--agent-volume"} {
+					times[flag] = append(times[flag], measure(b, func(name string) {
+						u.succeeds(fmt.Sprintf("run %[1]s --detach %[4]s --workers %[2]d --volume data:/data --run-as-user 1000 --fs-group 1000 --image %[3]s -- mkdir -p /data/%[1]s",
+							name, workers, image, flag))
+					}, func(name string) { u.succeeds("delete " + name) }))
+				}
 			}
 			median := func(what string) float64 { return slices.Sorted(slices.Values(times[what]))[len(times[what])/2] }
 			operator := min(median("AtStartup"), median("WaitForWorkersReady"))
-			b.Logf("seconds of exa-mpi %.2f, AtStartup %.2f, WaitForWorkersReady %.2f", times["exa-mpi"], times["AtStartup"], times["WaitForWorkersReady"])
+			for _, what := range slices.Sorted(maps.Keys(times)) {
+				b.Logf("seconds of %s: %.2f", what, times[what])
+			}
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(median("exa-mpi"), "s/exa-mpi")
 			b.ReportMetric(operator, "s/mpi-operator")
-			b.ReportMetric(median("exa-mpi")/operator, "ratio")
+			for flag, unit := range map[string]string{"--agent-volume=false": "init-container", "--agent-volume": "agent-volume"} {
+				b.ReportMetric(median(flag), "s/"+unit)
+				b.ReportMetric(median(flag)/operator, "ratio/"+unit)
+			}
 		})
 	}
 }

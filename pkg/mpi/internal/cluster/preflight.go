@@ -3,6 +3,7 @@ package cluster
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -122,6 +123,10 @@ func (c *Client) tryPod(ctx context.Context, job *batchv1.Job) (*corev1.Pod, err
 	admitted, err := c.Pods.Create(ctx, &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}, dryRun)
 	if err != nil {
 		return nil, fmt.Errorf("a %s pod would be refused: %w", job.Labels[objects.RoleLabel], err)
+	}
+	// An API server without the feature drops the volume, and says nothing.
+	if objects.MountsAgent(&template.Spec) && !objects.MountsAgent(&admitted.Spec) {
+		return nil, errors.New("--agent-volume needs image volumes, which this cluster has turned off: leave it out")
 	}
 	return admitted, nil
 }

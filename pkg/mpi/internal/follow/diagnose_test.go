@@ -84,6 +84,17 @@ func TestAStuckPodSaysWhyAndWhetherWaitingHelps(t *testing.T) {
 	}
 }
 
+func TestARuntimeWithoutImageVolumesIsNamed(t *testing.T) {
+	jobs, pods := runningJob(t)
+	pods[0].Spec.NodeName = "n1"
+	pods[0].Spec.Volumes = []corev1.Volume{{Name: "exa-mpi-image", VolumeSource: corev1.VolumeSource{Image: new(corev1.ImageVolumeSource)}}}
+	pods[0].Status = corev1.PodStatus{ContainerStatuses: []corev1.ContainerStatus{{Name: pod.MainContainer, State: corev1.ContainerState{
+		Waiting: &corev1.ContainerStateWaiting{Reason: "CreateContainerError", Message: `failed to generate spec: failed to mkdir "": mkdir : no such file or directory`},
+	}}}}
+	want := obstacle{"worker w0", "the container runtime of node n1 has no image volumes: leave out --agent-volume", true}
+	assert.Equal(t, []obstacle{want}, groupByJob(jobs, pods)[0].obstacles())
+}
+
 func TestASidecarThatCrashesDoesNotEndTheJob(t *testing.T) {
 	jobs, pods := runningJob(t)
 	pods[0].Spec.InitContainers = append(pods[0].Spec.InitContainers, corev1.Container{Name: "logs", RestartPolicy: new(corev1.ContainerRestartPolicyAlways)})
