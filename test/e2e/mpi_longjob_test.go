@@ -133,6 +133,21 @@ func TestMPIRestartsAfterLostPodsWithNoClient(t *testing.T) {
 	u.awaitNodesFree("job")
 }
 
+func TestMPIRestartsByDNSAloneWhereUDPIsDropped(t *testing.T) {
+	t.Parallel()
+	u := newMPIUser(t)
+	const port = "2345" // No other test uses it.
+	for _, node := range kube.Nodes {
+		_, err := node.Run(t.Context(), "iptables", "--wait", "--insert", "FORWARD", "--protocol", "udp", "--dport", port, "--jump", "DROP")
+		require.NoError(t, err)
+	}
+	u.succeeds("run job --restarts 1 --nodes node-1,node-2 --ssh-port "+port+restartingJob, announceRun)
+	u.awaitFile("log", "run 0\n")
+	pods := u.pods("job")
+	u.evict(pods[map[string]string{"node-1": "node-2", "node-2": "node-1"}[pods["job-launcher"].Spec.NodeName]])
+	u.awaitFile("log", "run 1\n")
+}
+
 func TestMPIRestartsNoMoreThanItWasAskedTo(t *testing.T) {
 	t.Parallel()
 	u := newMPIUser(t)

@@ -1,4 +1,4 @@
-// The upstream programs that the end-to-end tests run, kept out of the main module's dependencies.
+// The CSI sidecars and the container runtime that the end-to-end tests run, kept out of the main module's dependencies.
 module github.com/exascaler-csi/exascaler-csi/test/e2e/sidecars
 
 go 1.26.6

@@ -12,9 +12,17 @@ import (
 	"github.com/exascaler-csi/exascaler-csi/pkg/mpi/internal/pod"
 )
 
-// retryDelay is short while the pods are likely to be starting. It grows with the wait and with the job, to spare the cluster's DNS.
-func retryDelay(waited time.Duration, workers int) time.Duration {
-	return min(time.Duration(workers)*10*time.Millisecond+waited/20, 3*time.Second)
+// retryDelay is short while the pods are likely to be starting, and then grows to spare the cluster's DNS.
+func retryDelay(first, waited time.Duration) time.Duration {
+	return min(first+waited/20, 3*time.Second)
+}
+
+// firstDelay is longer in a larger job, whose pods ask DNS side by side. Standing workers make no announcements to make up for that.
+func (a *agent) firstDelay(workers int) time.Duration {
+	if a.standing {
+		workers = 0
+	}
+	return time.Duration(max(workers, 2)) * 10 * time.Millisecond
 }
 
 // lookUpPod asks DNS for a pod's addresses. It gives up sooner than the resolver would on a lost query, unless the wait is long already.
@@ -35,7 +43,7 @@ func (a *agent) dialWorkers(ctx context.Context) (*workerSet, error) {
 		return nil, err
 	}
 	began := time.Now()
-	set := newWorkerSet(ctx, a.hosts, func(ctx context.Context, host, announced string) (_ *workerConn, err error) {
+	set := newWorkerSet(ctx, a.hosts, a.firstDelay(len(a.hosts)), func(ctx context.Context, host, announced string) (_ *workerConn, err error) {
 		addresses := []string{announced}
 		if announced == "" {
 			addresses, err = lookUpPod(ctx, host, domain, time.Since(began))
@@ -49,7 +57,8 @@ func (a *agent) dialWorkers(ctx context.Context) (*workerSet, error) {
 		return nil, err
 	})
 	if !a.standing {
-		_ = a.ssh.ListenForAnnouncements(set.ctx, a.address, func(name, address string) { // DNS alone will do.
+		// If the port cannot be had, DNS alone will do.
+		set.announcements, _ = a.ssh.ListenForAnnouncements(a.address, func(name, address string) {
 			set.announce(strings.TrimSuffix(name, "."+domain), address)
 		})
 	}
@@ -71,7 +80,7 @@ func (a *agent) announce(ctx context.Context) {
 			_ = a.ssh.Announce(ctx, a.hostname+"."+domain, addresses[0]) // The launcher also asks DNS.
 		}
 		select {
-		case <-time.After(retryDelay(time.Since(began), max(workers, 2))):
+		case <-time.After(retryDelay(a.firstDelay(workers), time.Since(began))):
 		case <-ctx.Done():
 		}
 	}

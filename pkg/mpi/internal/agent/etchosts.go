@@ -34,6 +34,15 @@ func (a *agent) jobDomain() (string, error) {
 	return jobDomain(string(etcHosts), a.hostname)
 }
 
+// clearEtcHosts forgets the pods of the last run. A lookup would otherwise find the old address of a replaced one, and never ask DNS.
+func (a *agent) clearEtcHosts() error {
+	text, err := os.ReadFile(a.path(pod.Hosts))
+	if own, _, listed := bytes.Cut(text, []byte(hostsMark)); listed {
+		return os.WriteFile(a.path(pod.Hosts), own, 0o644)
+	}
+	return err
+}
+
 // writeEtcHosts lists the job's pods, since the cluster's DNS may not have them yet, or may go on denying them from a cache.
 // The short names come first: an MPI looks up each, and the file is read from its top.
 func (a *agent) writeEtcHosts(list *hostList) error {

@@ -75,12 +75,14 @@ func (a *agent) writeHosts(list *hostList) error {
 		return err
 	}
 	var names []string
-	addresses := map[string]string{}
+	addresses, mounted := map[string]string{}, a.isMounted()
 	for _, h := range list.Workers {
-		names, addresses[h.Name] = append(names, h.Name), h.Address
+		if names = append(names, h.Name); mounted {
+			addresses[h.Name] = h.Address
+		}
 	}
 	saved, err := json.Marshal(list)
-	err = errors.Join(err, a.ssh.SetHosts(addresses), os.WriteFile(a.path(hostListFile), saved, 0o600),
+	err = errors.Join(err, a.ssh.SetHosts(names, addresses), os.WriteFile(a.path(hostListFile), saved, 0o600),
 		os.Setenv("EXA_MPI_RESTARTS", strconv.Itoa(max(a.run.Runs-1, 0))))
 	if len(list.Groups) > 0 {
 		err = errors.Join(err, os.WriteFile(a.path(pod.Group), list.Groups, 0o644), a.addAccount())

@@ -57,6 +57,9 @@ func (a *agent) runLauncher(ctx context.Context) (err error) {
 			return err
 		}
 		logger.Printf("%v; starting again (restart %d of %d)", err, max(a.run.Runs, 1), a.restarts)
+		if err := a.clearEtcHosts(); err != nil {
+			return err
+		}
 	}
 }
 

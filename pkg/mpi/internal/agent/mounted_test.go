@@ -27,6 +27,8 @@ func TestAMountedAgentGivesRanksTheJobsDomainAndTheMastersAddress(t *testing.T) 
 	require.NoError(t, a.setUp())
 	require.NoError(t, a.writeHosts(&hostList{Workers: []host{{"w0", "127.0.0.9"}}}))
 	assert.Equal(t, "127.0.0.9 job.lab.svc.site.test lab.svc.site.test site.test\n(0)", rankOf(t, a, 0, "sh", "-c", "echo $MASTER_ADDR $LOCALDOMAIN").result())
+	assert.Contains(t, read(t, a.ssh.Dir+"/config"), "Host w0\n  HostName 127.0.0.9\n")
+	assert.NotContains(t, read(t, joinedAgent(t).ssh.Dir+"/config"), "HostName", "only a pod that cannot write /etc/hosts needs it")
 }
 
 func TestAMountedAgentRefusesAnotherUIDThanWasForeseen(t *testing.T) {

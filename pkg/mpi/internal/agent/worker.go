@@ -82,6 +82,9 @@ func (a *agent) serveRuns(ctx context.Context, offers controlOffers, announce fu
 			return fmt.Errorf("worker %s cannot start again: a process of the last run does not end", a.hostname)
 		}
 		a.releaseRanks()
+		if err := a.clearEtcHosts(); err != nil {
+			return err
+		}
 	}
 }
 

@@ -45,10 +45,13 @@ type workerSet struct {
 	firstExit chan programExit // This holds the first rank to fail, since the others tend to fail because of it.
 	// laterExit holds the first that only seems to have lost a peer, whose own report may still be on its way.
 	laterExit chan programExit
+	// announcements, if there is one, is closed with the set, so that the next run finds its port free.
+	announcements io.Closer
 }
 
 // newWorkerSet starts to dial every host, and keeps trying until each has answered or the set has failed.
-func newWorkerSet(ctx context.Context, hosts []string, dial dialFunc) *workerSet {
+// The first pause between attempts is firstDelay.
+func newWorkerSet(ctx context.Context, hosts []string, firstDelay time.Duration, dial dialFunc) *workerSet {
 	set := &workerSet{connected: make(chan struct{}, len(hosts)), firstExit: make(chan programExit, 1), laterExit: make(chan programExit, 1)}
 	set.ctx, set.fail = context.WithCancelCause(ctx)
 	set.byHost = map[string]*worker{}
@@ -56,7 +59,7 @@ func newWorkerSet(ctx context.Context, hosts []string, dial dialFunc) *workerSet
 		w := &worker{host: host, answers: make(chan message, 8), announced: make(chan string, 1), problem: errors.New("no answer yet")}
 		set.workers, set.byHost[host] = append(set.workers, w), w
 		go func() {
-			if w.connect(set.ctx, dial, len(hosts)) {
+			if w.connect(set.ctx, dial, firstDelay) {
 				set.connected <- struct{}{}
 				set.listen(w)
 			}
@@ -75,8 +78,8 @@ func (set *workerSet) announce(host, address string) {
 	}
 }
 
-// connect keeps trying until the worker, one of so many, has answered.
-func (w *worker) connect(ctx context.Context, dial dialFunc, workers int) bool {
+// connect keeps trying until the worker has answered.
+func (w *worker) connect(ctx context.Context, dial dialFunc, firstDelay time.Duration) bool {
 	announced := ""
 	for start := time.Now(); ctx.Err() == nil; {
 		conn, err := dial(ctx, w.host, announced)
@@ -96,7 +99,7 @@ func (w *worker) connect(ctx context.Context, dial dialFunc, workers int) bool {
 		}
 		select {
 		case announced = <-announcements:
-		case <-time.After(retryDelay(time.Since(start), workers)):
+		case <-time.After(retryDelay(firstDelay, time.Since(start))):
 		case <-ctx.Done():
 		}
 	}
@@ -212,7 +215,9 @@ func (set *workerSet) shutDown(cause error) {
 	if cause != nil {
 		last.Cause = cause.Error()
 	}
-	set.fail(cause)
+	if set.fail(cause); set.announcements != nil {
+		set.announcements.Close()
+	}
 	var controls []*controlConn
 	for _, w := range set.workers {
 		w.mu.Lock()

@@ -40,7 +40,7 @@ func startWorker(t *testing.T, name string) *testWorker {
 
 // startWorkerSet dials w0 and w1. Those that are among workers answer, from the given time on.
 func startWorkerSet(t *testing.T, from time.Time, workers ...*testWorker) *workerSet {
-	return newWorkerSet(t.Context(), []string{"w0", "w1"}, func(_ context.Context, host, _ string) (*workerConn, error) {
+	return newWorkerSet(t.Context(), []string{"w0", "w1"}, time.Second/50, func(_ context.Context, host, _ string) (*workerConn, error) {
 		for _, w := range workers {
 			if w.hostname == host && !time.Now().Before(from) {
 				return &workerConn{w.leader, "127.0.0.9", "127.0.1." + host[1:]}, nil
@@ -173,7 +173,7 @@ func TestANewLauncherLearnsTheRunsAndTheTimeFromTheWorkers(t *testing.T) {
 			offers <- func() (io.ReadWriteCloser, error) { return theirs, nil }
 			launcher := preparedAgent(t, "launcher")
 			launcher.restarts = 2
-			_, err := launcher.connectWorkers(newWorkerSet(t.Context(), []string{"w0"}, func(context.Context, string, string) (*workerConn, error) {
+			_, err := launcher.connectWorkers(newWorkerSet(t.Context(), []string{"w0"}, time.Second/50, func(context.Context, string, string) (*workerConn, error) {
 				return &workerConn{ours, fmt.Sprint("127.0.0.", run), "127.0.1.0"}, nil
 			}))
 			require.NoError(t, err)
@@ -192,7 +192,7 @@ func TestANewLauncherLearnsTheRunsAndTheTimeFromTheWorkers(t *testing.T) {
 func TestAnAnnouncedAddressIsDialledAtOnceAndNeverKeepsDNSFromItsTurn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dialled := make(chan string)
-		set := newWorkerSet(t.Context(), []string{"w0"}, func(_ context.Context, _, announced string) (*workerConn, error) {
+		set := newWorkerSet(t.Context(), []string{"w0"}, time.Second/50, func(_ context.Context, _, announced string) (*workerConn, error) {
 			dialled <- announced
 			return nil, errors.New("no answer")
 		})

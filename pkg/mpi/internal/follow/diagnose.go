@@ -253,11 +253,12 @@ func (j *jobState) obstacleOf(p *corev1.Pod) obstacle {
 		}
 		o.why = waiting.Reason + ": " + waiting.Message
 		o.final = waiting.Reason == "InvalidImageName" || waiting.Reason == "ErrImageNeverPull"
-		if strings.Contains(waiting.Message, "runAsNonRoot") {
+		switch {
+		case strings.Contains(waiting.Message, "runAsNonRoot"):
 			o.why, o.final = fmt.Sprintf("the user of image %s is root or has no number: give --run-as-user", status.Image), true
-		} else if objects.MountsAgent(&p.Spec) && strings.Contains(waiting.Message, `failed to mkdir ""`) { // This is containerd before 2.1.
+		case objects.MountsAgent(&p.Spec) && strings.Contains(waiting.Message, `failed to mkdir ""`): // This is containerd before 2.1.
 			o.why, o.final = fmt.Sprintf("the container runtime of node %s has no image volumes: leave out --agent-volume", p.Spec.NodeName), true
-		} else if status.Name == pod.InstallStep && strings.Contains(waiting.Reason, "Image") {
+		case status.Name == pod.InstallStep && strings.Contains(waiting.Reason, "Image"):
 			o.why += " (that is --agent-image)"
 		}
 		return o

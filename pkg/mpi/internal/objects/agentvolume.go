@@ -18,9 +18,9 @@ import (
 // make a file for it to mount and write. Its passwd and group come from its annotations, and its /etc/hosts stays the kubelet's.
 
 // AgentInVolume is the path of the agent in such a pod.
-const AgentInVolume = pod.Dir + "/" + pod.Image + AgentInImage
+const AgentInVolume = pod.ImageDir + AgentInImage
 
-var imageMount = corev1.VolumeMount{Name: pod.NamePrefix + "-image", MountPath: path.Join(pod.Dir, pod.Image), ReadOnly: true}
+var imageMount = corev1.VolumeMount{Name: pod.NamePrefix + "-image", MountPath: pod.ImageDir, ReadOnly: true}
 
 // mountsAgent reports whether a role's pods mount the agent. An MPIJob's launcher needs the resolv.conf that the init step writes.
 func (s builder) mountsAgent(role string) bool {
@@ -36,7 +36,8 @@ func MountsAgent(p *corev1.PodSpec) bool {
 func (s builder) checkUIDIsKnown() error {
 	for _, p := range []corev1.PodSpec{s.workerPod(false).Spec, s.launcherPod().Spec} {
 		if MountsAgent(&p) && s.uid(&p) == nil {
-			return errors.New("--agent-volume must know the UID before the pods start, to write their /etc/passwd: give --run-as-user, or leave it out")
+			return errors.New("--agent-volume must know the UID before the pods start, to write their /etc/passwd: " +
+				"leave it out, or give --run-as-user, on OpenShift with the first number of the namespace's annotation openshift.io/sa.scc.uid-range")
 		}
 	}
 	return nil

@@ -4,7 +4,6 @@ package pod
 // Dir is an emptyDir that every container of a pod shares.
 //
 //	/exa-mpi/exa-mpi                 the agent, or with --agent-volume a link to it
-//	/exa-mpi/image                   with --agent-volume, the agent's image
 //	/exa-mpi/{ssh,bin/ssh,rank}      links to it, which the MPIs call
 //	/exa-mpi/{passwd,group,hosts}    mounted over the files of those names in /etc, as resolv.conf is for an MPIJob
 //	/exa-mpi/hostfile{,.mpich}       the workers, once all of them have answered
@@ -14,7 +13,6 @@ const Dir = "/exa-mpi"
 // These are the names of the files under [Dir].
 const (
 	Agent         = "exa-mpi"
-	Image         = "image"
 	SSH           = "ssh"
 	Rank          = "rank"
 	Bin           = "bin"
@@ -33,6 +31,8 @@ const (
 	ScriptDir = "/exa-mpi-script"
 	MPIJobDir = "/etc/mpi"
 	ShmDir    = "/dev/shm"
+	// ImageDir holds the agent's image, with --agent-volume. It is not under [Dir], since CRI-O mounts images before other volumes.
+	ImageDir = "/exa-mpi-image"
 	// CopyDir is where the pod of "exa-mpi cp" mounts the claim.
 	CopyDir = "/volume"
 )

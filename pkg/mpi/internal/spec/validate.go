@@ -165,6 +165,9 @@ func (s *Spec) ownMountAt(mountPath string) string {
 	if s.MPIJob != nil {
 		own = append(own, pod.MPIJobDir, "/etc/"+pod.Resolver)
 	}
+	if s.AgentVolume {
+		own = append(own, pod.ImageDir)
+	}
 	for _, dir := range own {
 		if within(dir, mountPath) || within(mountPath, dir) {
 			return dir

@@ -2,30 +2,33 @@ package ssh
 
 import (
 	"net"
-	"strconv"
+	"net/netip"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
-func TestOnlyAnAnnouncementWithTheJobsKeyFromItsOwnAddressCounts(t *testing.T) {
-	ours, theirs := newJob(t), newJob(t)
-	stranger := must(net.ListenUDP("udp", &net.UDPAddr{IP: net.ParseIP("127.0.0.3")}))
-	defer stranger.Close()
-	ours.Port = stranger.LocalAddr().(*net.UDPAddr).Port
-	theirs.Port = ours.Port
-	found := make(chan string, 4)
-	require.NoError(t, ours.ListenForAnnouncements(t.Context(), "127.0.0.2", func(host, address string) { found <- host + " " + address }))
+func TestOnlyARecentAnnouncementWithTheJobsKeyFromItsOwnAddressCounts(t *testing.T) {
+	job, found := newJob(t), make(chan string, 8)
+	listener := must(job.ListenForAnnouncements("127.0.0.1", func(host, address string) { found <- host + " " + address })).(*net.UDPConn)
+	defer listener.Close()
+	job.Port = listener.LocalAddr().(*net.UDPAddr).Port
+	sender := must(net.DialUDP("udp", nil, listener.LocalAddr().(*net.UDPAddr)))
+	defer sender.Close()
 
-	require.NoError(t, ours.Announce(t.Context(), "passed-on", "127.0.0.3"))
-	overheard := make([]byte, maxAnnouncement)
-	overheard = overheard[:must(stranger.Read(overheard))]
-	for _, datagram := range [][]byte{overheard, overheard[:20], nil} {
-		must(stranger.WriteTo(datagram, must(net.ResolveUDPAddr("udp", "127.0.0.2:"+strconv.Itoa(ours.Port)))))
+	key, here := must(job.key()), netip.MustParseAddr("127.0.0.1")
+	for _, datagram := range [][]byte{
+		must(key.announce("passed-on", here.Next(), time.Now())),
+		must(key.announce("old", here, time.Now().Add(-time.Minute))),
+		must(must(Generate()).announce("other-job", here, time.Now())),
+		must(key.announce("cut-short", here, time.Now()))[:40],
+		nil,
+	} {
+		must(sender.Write(datagram))
 	}
-	require.NoError(t, theirs.Announce(t.Context(), "other-job", "127.0.0.2"))
-	require.NoError(t, ours.Announce(t.Context(), "w0", "127.0.0.2"))
+	require.NoError(t, job.Announce(t.Context(), "w0", "127.0.0.1"))
 
 	assert.Equal(t, "w0 127.0.0.1", <-found)
 }

@@ -14,9 +14,7 @@ const (
 )
 
 // hostConfig lets an image's own OpenSSH log in to one worker, by its short or its full name.
-const hostConfig = `Host %[1]s
-  HostName %[5]s
-Host %[1]s %[1]s.*
+const hostConfig = `Host %[1]s %[1]s.*
   HostKeyAlias %[1]s
   Port %[2]d
   User %[3]s
@@ -69,11 +67,15 @@ func (c Config) SetUp(keyDir string) error {
 	return err
 }
 
-// SetHosts configures the image's own ssh, if it has one, to log in to the hosts that have these addresses.
-func (c Config) SetHosts(addresses map[string]string) error {
+// SetHosts configures the image's own ssh, if it has one, to log in to these hosts.
+// Give addresses only for hosts that may not resolve: an old OpenSSH then looks for the address in the host's certificate.
+func (c Config) SetHosts(hosts []string, addresses map[string]string) error {
 	var config []byte
 	for host, address := range addresses {
-		config = fmt.Appendf(config, hostConfig, host, c.Port, c.User, c.Dir, address)
+		config = fmt.Appendf(config, "Host %s\n  HostName %s\n", host, address)
+	}
+	for _, host := range hosts {
+		config = fmt.Appendf(config, hostConfig, host, c.Port, c.User, c.Dir)
 	}
 	return os.WriteFile(c.path("config"), config, 0o600)
 }
