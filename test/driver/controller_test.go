@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -149,6 +150,28 @@ func TestTwoControllersAgreeOnOneVolume(t *testing.T) {
 	assert.Len(t, items, 10)
 	for _, item := range items {
 		other.Delete(item.ID)
+	}
+	site.AwaitEmpty("")
+}
+
+func TestWhatIsDeletedDuringAListingIsNoFault(t *testing.T) {
+	site, d := start(t)
+	var volumes, snapshots []string
+	for i := range 60 {
+		volumes = append(volumes, d.Create(fmt.Sprint("v", i), 0, nil))
+		snapshots = append(snapshots, d.Snapshot(fmt.Sprint("s", i), volumes[i], nil).GetSnapshotId())
+	}
+	var deleting sync.WaitGroup
+	defer deleting.Wait()
+	deleting.Go(func() {
+		for i := range volumes {
+			_, snapshotErr := d.DeleteSnapshot(t.Context(), &csi.DeleteSnapshotRequest{SnapshotId: snapshots[i]})
+			_, volumeErr := d.DeleteVolume(t.Context(), &csi.DeleteVolumeRequest{VolumeId: volumes[i]})
+			assert.NoError(t, errors.Join(snapshotErr, volumeErr))
+		}
+	})
+	for remains := true; remains && !t.Failed(); {
+		remains = site.Inventory()["v59"].Kind == "volume" // This fails the test if the listing reports a fault.
 	}
 	site.AwaitEmpty("")
 }

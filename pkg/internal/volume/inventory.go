@@ -131,6 +131,8 @@ func volumeItems(ctx context.Context, s *store.Store, measured bool) ([]Item, er
 			var use Use
 			if use, item.Err = measure(ctx, s, ref, item.Record); item.Err == nil {
 				item.SetUse(use)
+			} else if _, err := find(ctx, s, ref); problem.Of(err) == problem.NotFound {
+				continue // It has just been deleted.
 			}
 		}
 		items = append(items, item)
@@ -150,10 +152,14 @@ func snapshotItems(s *store.Store) ([]Item, error) {
 	}
 	for _, name := range names {
 		item := Item{Kind: KindSnapshot, InProject: above, Root: s.Root, Directory: s.Snapshots.Data.Name() + "/" + name + "/" + store.SnapshotDataDir}
-		var size Size
-		if item.Record, _, item.Err = s.Snapshots.Get(name); item.Err != nil {
+		// The size is read first, so that a snapshot which is deleted meanwhile shows as gone and not as damaged.
+		size, sizeErr := snapshotSize(s, name)
+		var found bool
+		if item.Record, found, item.Err = s.Snapshots.Get(name); item.Err != nil {
 			item.Name = name
-		} else if size, item.Err = snapshotSize(s, name); item.Err == nil {
+		} else if !found {
+			continue
+		} else if item.Err = sizeErr; sizeErr == nil {
 			item.Used = &size.Usage
 		}
 		items = append(items, item)
