@@ -3,7 +3,6 @@ package kube
 import (
 	"context"
 	"crypto/sha256"
-	"encoding/json"
 	"fmt"
 	"path"
 	"time"
@@ -27,17 +26,13 @@ type Event struct {
 func (c *Client) Post(ctx context.Context, driver string, e Event) error {
 	now, digest := metav1.Now(), sha256.Sum256(fmt.Append(nil, e.Claim.UID, e.Reason, e.Period))
 	name, events := fmt.Sprintf("exa-csi.%x", digest[:12]), path.Join("/api/v1/namespaces", e.Claim.Namespace, "events")
-	body, err := json.Marshal(corev1.Event{
+	err := c.create(ctx, events, &corev1.Event{
 		TypeMeta:       metav1.TypeMeta{APIVersion: "v1", Kind: "Event"},
 		ObjectMeta:     metav1.ObjectMeta{Name: name},
 		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: e.Claim.Namespace, Name: e.Claim.Name, UID: e.Claim.UID},
 		Type:           e.Type, Reason: e.Reason, Message: e.Message,
 		Source: corev1.EventSource{Component: driver}, FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	})
-	if err != nil {
-		return err
-	}
-	err = c.rest.Post().AbsPath(events).SetHeader("Content-Type", "application/json").Body(body).Do(ctx).Error()
 	if !apierrors.IsAlreadyExists(err) {
 		return err
 	}

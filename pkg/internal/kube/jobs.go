@@ -2,7 +2,6 @@ package kube
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"path"
@@ -87,13 +86,9 @@ func (c *Client) RunJob(ctx context.Context, j Job, report func(running, done in
 	if err != nil {
 		return err
 	}
-	body, err := json.Marshal(object)
-	if err != nil {
-		return err
-	}
 	jobs := path.Join("/apis/batch/v1/namespaces", j.Namespace, "jobs")
 	defer c.removeJob(ctx, path.Join(jobs, j.Name))
-	if err := c.rest.Post().AbsPath(jobs).SetHeader("Content-Type", "application/json").Body(body).Do(ctx).Error(); err != nil {
+	if err := c.create(ctx, jobs, object); err != nil {
 		return fmt.Errorf("create Job %s: %w", j.Name, err)
 	}
 	lastRan := time.Now()

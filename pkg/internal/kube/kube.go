@@ -75,6 +75,15 @@ func fetch[T any](ctx context.Context, request *rest.Request, location string) (
 	return object, nil
 }
 
+// create posts an object to the collection at location.
+func (c *Client) create(ctx context.Context, location string, object runtime.Object) error {
+	body, err := json.Marshal(object)
+	if err != nil {
+		return err
+	}
+	return c.rest.Post().AbsPath(location).SetHeader("Content-Type", "application/json").Body(body).Do(ctx).Error()
+}
+
 type page[T any] struct {
 	Metadata metav1.ListMeta `json:"metadata"`
 	Items    []T             `json:"items"`

@@ -43,7 +43,9 @@ func (c *Client) Exec(ctx context.Context, pod corev1.Pod, stdout, stderr io.Wri
 	}
 	websocket, websocketErr := remotecommand.NewWebSocketExecutor(c.config, http.MethodGet, request.URL().String())
 	spdy, spdyErr := remotecommand.NewSPDYExecutor(c.config, http.MethodPost, request.URL())
-	executor, err := remotecommand.NewFallbackExecutor(websocket, spdy, httpstream.IsUpgradeFailure)
+	executor, err := remotecommand.NewFallbackExecutor(websocket, spdy, func(err error) bool {
+		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
+	})
 	if err := errors.Join(websocketErr, spdyErr, err); err != nil {
 		return err
 	}
