@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-release=b27733cdf75b61b6602b18e8e9db8765abb080f0
+release=43798d79b9a1b10e43d4cfdb8f3a609ca8c67291
 tool=golang.org/x/exp/cmd/apidiff@v0.0.0-20261014143641-f0251eb4aa3e
 
 bin=${TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/exascaler-csi}/bin
