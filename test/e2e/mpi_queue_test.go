@@ -155,7 +155,7 @@ func queuedAbove(jobs map[string]*batchv1.Job, name string) string {
 func TestMPIStaysOneWorkloadBesideADefaultQueue(t *testing.T) {
 	t.Parallel()
 	u := newQueueUser(t, "default")
-	changes, err := kube.Client.BatchV1().Jobs(u.namespace).Watch(t.Context(), metav1.ListOptions{})
+	changes, err := kube.Client.BatchV1().Jobs(u.namespace).Watch(t.Context(), metav1.ListOptions{ResourceVersion: "0"})
 	require.NoError(t, err)
 	defer changes.Stop()
 	for name, flag := range map[string]string{"named": " --queue default", "unnamed": ""} {
