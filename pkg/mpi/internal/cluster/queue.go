@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	batchv1 "k8s.io/api/batch/v1"
@@ -115,7 +114,8 @@ func controlledBy(job objects.Object) []metav1.OwnerReference {
 }
 
 // retryWhileKueueLags repeats a request that Kueue's webhook refuses because its cache lacks an owner that was just made.
+// The webhook passes on the status of its own failed lookup.
 func retryWhileKueueLags(ctx context.Context, request func() error) error {
 	return retry.OnError(wait.Backoff{Duration: 50 * time.Millisecond, Factor: 2, Steps: 7},
-		func(err error) bool { return ctx.Err() == nil && strings.Contains(err.Error(), "owner not found") }, request)
+		func(err error) bool { return ctx.Err() == nil && apierrors.IsNotFound(err) }, request)
 }
