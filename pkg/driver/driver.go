@@ -187,7 +187,11 @@ func Run(ctx context.Context, options Options) error {
 	}
 	server := grpc.NewServer(grpc.UnaryInterceptor(d.intercept), grpc.MaxRecvMsgSize(maxRequestBytes),
 		grpc.ReadBufferSize(connectionBuffer), grpc.WriteBufferSize(connectionBuffer))
-	csi.RegisterIdentityServer(server, identityServer{driver: d})
+	identity := identityServer{driver: d}
+	if d.requests.API != nil {
+		identity.turn = newNodeTurn(ctx, d.Name)
+	}
+	csi.RegisterIdentityServer(server, identity)
 	var background sync.WaitGroup
 	if d.Role != RoleNode {
 		csi.RegisterControllerServer(server, controllerServer{driver: d})

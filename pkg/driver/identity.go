@@ -10,6 +10,7 @@ import (
 type identityServer struct {
 	csi.UnimplementedIdentityServer
 	*driver
+	turn *nodeTurn // It is nil outside Kubernetes, where no sidecars elect a leader.
 }
 
 func (s identityServer) GetPluginInfo(context.Context, *csi.GetPluginInfoRequest) (*csi.GetPluginInfoResponse, error) {
@@ -30,7 +31,8 @@ func (identityServer) GetPluginCapabilities(context.Context, *csi.GetPluginCapab
 }
 
 // Probe asks no file system. A restart would not fix one that is down, and would stall the volumes of all the others.
-// A controller without the client is alive and not ready, which keeps its sidecars from standing for leader.
+// A controller without the client or the turn is alive and not ready, which keeps its sidecars from standing for leader.
 func (s identityServer) Probe(context.Context, *csi.ProbeRequest) (*csi.ProbeResponse, error) {
-	return &csi.ProbeResponse{Ready: wrapperspb.Bool(s.Role != RoleController || s.config.Current().ClientReady())}, nil
+	ready := s.Role != RoleController || s.config.Current().ClientReady() && (s.turn == nil || s.turn.take())
+	return &csi.ProbeResponse{Ready: wrapperspb.Bool(ready)}, nil
 }

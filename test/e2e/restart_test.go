@@ -44,6 +44,33 @@ func restartNodePlugins(t *testing.T) {
 
 func TestProvisioningOutlivesTheLeader(t *testing.T) {
 	needDriver(t)
+	t.Run("on one node", func(t *testing.T) { killTheLeader(t, kube.Nodes[0].Name) })
+	t.Run("on two nodes", func(t *testing.T) { killTheLeader(t, kube.Nodes[1].Name) })
+}
+
+// placeControllers leaves one replica on the first node and the other on the given one.
+func placeControllers(t *testing.T, second string) {
+	t.Helper()
+	scale := func(replicas int) {
+		oc(t, "scale", "-n", cluster.DriverNamespace, "deployment/exascaler-csi-controller", fmt.Sprint("--replicas=", replicas))
+		require.NoError(t, kube.AwaitDriver(lasting(t), cluster.DriverNamespace))
+	}
+	scale(0)
+	for i, node := range []string{kube.Nodes[0].Name, second} {
+		oc(t, "adm", "uncordon", node)
+		scale(i + 1)
+		oc(t, "adm", "cordon", node)
+	}
+}
+
+func killTheLeader(t *testing.T, secondNode string) {
+	// With the nodes cordoned no replacement starts, so the standby has to take over.
+	oc(t, "adm", "cordon", "-l", corev1.LabelOSStable)
+	t.Cleanup(func() {
+		oc(t, "adm", "uncordon", "-l", corev1.LabelOSStable)
+		require.NoError(t, kube.AwaitDriver(lasting(t), cluster.DriverNamespace))
+	})
+	placeControllers(t, secondNode)
 	ns := newNamespace(t)
 	createClaim(t, ns, "before", cluster.StorageClass)
 	boundVolume(t, ns, "before")
@@ -59,12 +86,6 @@ func TestProvisioningOutlivesTheLeader(t *testing.T) {
 	}
 	require.False(t, provisioned(standby, "before"), "only one replica may lead")
 
-	// With the nodes cordoned no replacement starts, so the standby has to take over.
-	oc(t, "adm", "cordon", "-l", corev1.LabelOSStable)
-	t.Cleanup(func() {
-		oc(t, "adm", "uncordon", "-l", corev1.LabelOSStable)
-		require.NoError(t, kube.AwaitDriver(lasting(t), cluster.DriverNamespace))
-	})
 	kill(t, leader)
 	createClaim(t, ns, "after", cluster.StorageClass)
 	boundVolume(t, ns, "after")
