@@ -28,7 +28,7 @@ export PATH  := $(TOOLS)/bin:$(PATH)
 RACE := $(if $(or $(CI),$(shell command -v $$(go env CC))),-race)
 
 .PHONY: help build demo test lint test-lustre bench image manifests check-manifests dist check-dist e2e e2e-build cluster
-.PHONY: bench-mpi conformance conformance-build check-api ci-tools e2e-tools helm
+.PHONY: bench-mpi conformance conformance-build check-api ci-tools e2e-tools e2e-compile helm
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -117,6 +117,11 @@ ci-tools: helm
 
 e2e-tools: helm
 	test/e2e/tools.sh
+
+# The slow part of e2e-build. It installs no package, so it can run beside other targets.
+e2e-compile:
+	test/e2e/sidecars.sh
+	test/e2e/schedulers.sh kueue
 
 helm:
 	@command -v helm >/dev/null || test/tools.sh conda helm kubernetes-helm=4.2.0
