@@ -100,8 +100,8 @@ bench-mpi: e2e-build ## Measure how soon a job starts, beside mpi-operator, on t
 	test/e2e/schedulers.sh mpi-operator
 	bin/e2e.test -test.run '^$$' -test.bench MPIStart -test.benchtime 15x
 
-conformance: conformance-build ## Run Kubernetes' storage suite on that cluster, or on KUBECONFIG's; takes the same, SKIP, CLASS and PARALLEL
-	bin/conformance/run -run '$(value RUN)' -skip '$(value SKIP)' -class '$(CLASS)' $(if $(PARALLEL),-parallel '$(PARALLEL)')
+conformance: conformance-build ## Run Kubernetes' storage suite on that cluster, or on KUBECONFIG's; takes the same, SKIP, CLASS and PROCS
+	bin/conformance/run -run '$(value RUN)' -skip '$(value SKIP)' -class '$(CLASS)' $(if $(PROCS),-parallel '$(PROCS)')
 
 conformance-build: $(if $(KUBECONFIG),,build e2e-tools) ## Only build bin/conformance/, and install what it needs
 	go -C test/conformance test -c -vet off -ldflags '-s -w' -o ../../bin/conformance/ ./suite
